@@ -1,0 +1,164 @@
+"""The allocator of a full pool and a sliding-window pool in step."""
+
+import torch
+from torch import Tensor
+
+from kvpool.arguments import as_whole_pages, check_same_length, vector_length
+from kvpool.base import Allocator
+from kvpool.contracts import CheckLevel
+from kvpool.hybrid_audit import audit_runs, audit_set
+from kvpool.ledger import Ledger
+from kvpool.pages import page_heads, pages_of, slots_of
+from kvpool.peers import PeerTable, translate
+from kvpool.plans import ExtendPlan, Plan, leading_slots
+from kvpool.pool import PoolAllocator
+
+
+class HybridAllocator(Allocator):
+    """Callers hold full slots. Each has a peer in the SWA pool, which may be released first."""
+
+    def __init__(
+        self,
+        size: int,
+        size_swa: int,
+        page_size: int = 1,
+        device: str | torch.device = "cpu",
+        *,
+        check_level: CheckLevel | None = None,
+        debug: bool = False,
+    ) -> None:
+        ledger = Ledger({"size": size, "size_swa": size_swa}, page_size, device, check_level, debug)
+        super().__init__(ledger)
+        self.size, self.size_swa = ledger.sizes
+        self.full_attn_allocator = PoolAllocator._inside(ledger, 0)
+        self.swa_attn_allocator = PoolAllocator._inside(ledger, 1)
+        self._full, self._swa = ledger.free_lists
+        self._peers = PeerTable(self.size, self.page_size, self.device)
+        self._mapping = self._peers.entries
+        self._audited = debug or self.contracts.level != "off"
+
+    @property
+    def full_to_swa_index_mapping(self) -> Tensor:
+        """Each full slot's peer, or 0; the last entry is -1. Its storage never moves."""
+        return self._mapping
+
+    def available_size(self) -> int:
+        return min(self.full_available_size(), self.swa_available_size())
+
+    def full_available_size(self) -> int:
+        return self._ledger.exact_slot_count(self._full)
+
+    def swa_available_size(self) -> int:
+        """Return the exact number of free slots in the SWA pool. This may settle."""
+        return self._ledger.exact_slot_count(self._swa)
+
+    def translate_loc_from_full_to_swa(self, x: Tensor) -> Tensor:
+        """Return the peer of each slot: 0 for none, and -1 for -1."""
+        return translate(self._mapping, x, self.device)
+
+    def alloc(self, n: int) -> Tensor | None:
+        ledger, page_size = self._ledger, self.page_size
+        page_count = as_whole_pages("n", n, page_size) // page_size
+        if not ledger.can_supply((self._full, page_count), (self._swa, page_count)):
+            return None
+        slots = slots_of(self._full.take(page_count), ledger.offsets, page_size)
+        peers = self._swa.take(page_count)
+        if page_size > 1:
+            peers = slots_of(peers, ledger.offsets, page_size)
+        self._mapping.index_copy_(0, slots, peers)
+        return slots
+
+    def alloc_extend_swa_tail(
+        self,
+        prefix_lens: Tensor,
+        prefix_lens_cpu: Tensor,
+        seq_lens: Tensor,
+        seq_lens_cpu: Tensor,
+        last_loc: Tensor,
+        extend_num_tokens: int,
+        swa_tail_len: int,
+    ) -> Tensor | None:
+        """As `alloc_extend` for one request, with peers for the last `swa_tail_len` slots only."""
+        ledger = self._ledger
+        plan = ExtendPlan(
+            ledger,
+            prefix_lens,
+            prefix_lens_cpu,
+            seq_lens,
+            seq_lens_cpu,
+            last_loc,
+            extend_num_tokens,
+        )
+        tail_length = plan.checked_tail_length(swa_tail_len)
+        swa_page_count = -(-tail_length // self.page_size)
+        if not ledger.can_supply((self._full, plan.page_count), (self._swa, swa_page_count)):
+            return None
+        pages = self._full.take(plan.page_count)
+        slots = plan.place(pages, last_loc)
+        # A peer leaked by a full-only free must not come back as the head's.
+        self._peers.clear_pages(pages)
+        if tail_length:
+            peers = leading_slots(self._swa.take(swa_page_count), tail_length, ledger)
+            self._mapping.index_copy_(0, slots[-tail_length:], peers)
+        return slots
+
+    def free_swa(self, x: Tensor) -> None:
+        """Release the peers of every page that `x` names. The full slots stay held."""
+        self._free_slots(x, full=False, swa=True)
+
+    def free_full(self, x: Tensor) -> None:
+        self._free_slots(x, full=True, swa=False)
+
+    def free_swa_segment(self, x: Tensor, *, start_pos: int) -> None:
+        """As `free_swa`, for a stretch of one row that starts on a page boundary."""
+        self._free_segments(((x, start_pos),), full=False, swa=True)
+
+    def set_full_to_swa_mapping(self, full: Tensor, swa: Tensor) -> None:
+        """Make each of `swa` the peer of the matching slot of `full`. Frees nothing."""
+        check_same_length(self.device, vector_length("full", full, self.device), "full", swa=swa)
+        self._mapping.index_copy_(0, full.long(), swa.long())
+
+    def clear_full_to_swa_mapping(self, full: Tensor) -> None:
+        """Set the entries of exactly these slots to 0. Frees nothing."""
+        if vector_length("full", full, self.device):
+            self._mapping.index_fill_(0, full.long(), 0)
+
+    def clear(self) -> None:
+        self._full.reset()
+        self._swa.reset()
+        self._peers.reset()
+        self._ledger.close_group()
+
+    def _allocate(self, plan: Plan, last_loc: Tensor) -> Tensor | None:
+        page_count = plan.page_count
+        if not self._ledger.can_supply((self._full, page_count), (self._swa, page_count)):
+            return None
+        last_peers = self._mapping[last_loc] if plan.reads_last_loc else last_loc
+        slots = plan.place(self._full.take(page_count), last_loc)
+        self._mapping.index_copy_(0, slots, plan.place(self._swa.take(page_count), last_peers))
+        return slots
+
+    def _release_runs(self, runs: list[Tensor], *, full: bool, swa: bool) -> None:
+        page_size = self.page_size
+        heads = page_heads(runs, page_size)
+        pages = pages_of(heads, page_size)
+        swa_pages = pages_of(self._mapping.index_select(0, heads), page_size) if swa else None
+        if self._audited:
+            audit_runs(self._ledger, self._peers, runs, pages, swa_pages)
+        if swa_pages is not None:
+            self._peers.clear_pages(pages)
+            self._swa.release(swa_pages)
+        if full:
+            self._full.release(pages)
+
+    def _release_set(self, x: Tensor, *, full: bool, swa: bool) -> None:
+        pages = pages_of(x, self.page_size)
+        swa_pages = self._peers.peer_pages(pages) if swa else None
+        if self._audited:
+            audit_set(self._ledger, self._peers, pages, swa_pages)
+        if swa_pages is not None:
+            self._peers.clear_pages(pages)
+            self._swa.release_set(swa_pages)
+        if full:
+            self._full.release_set(pages)
+        self._ledger.send_counts()

@@ -1,0 +1,45 @@
+"""Conversions between slots and pages, all with shapes that the host knows.
+
+A *run* is the slots of one segment: it starts on a page boundary and fills its pages in order.
+"""
+
+import torch
+from torch import Tensor
+
+
+def pages_of(slots: Tensor, page_size: int) -> Tensor:
+    """Return the page of each slot as int64. At page size 1 this may be `slots` itself."""
+    if page_size > 1:
+        slots = torch.floor_divide(slots, page_size)
+    return slots.long()
+
+
+def slots_of(pages: Tensor, offsets: Tensor, page_size: int) -> Tensor:
+    """Return every slot of `pages` in a new tensor. `offsets` is 0 to page_size - 1."""
+    if page_size == 1:
+        return pages.clone()
+    return torch.add(offsets, pages.unsqueeze(1), alpha=page_size).view(-1)
+
+
+def join(parts: list[Tensor]) -> Tensor:
+    """Concatenate, with no copy if there is one part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def page_heads(runs: list[Tensor], page_size: int) -> Tensor:
+    """Return the first slot of each page of `runs`."""
+    return join(runs if page_size == 1 else [run[::page_size] for run in runs])
+
+
+def spread_over_slots(per_page: Tensor, runs: list[Tensor], page_size: int) -> Tensor:
+    """Turn one value for each page of `runs` into one for each slot."""
+    if page_size == 1:
+        return per_page
+    padded = per_page.unsqueeze(1).expand(-1, page_size).reshape(-1)
+    parts = []
+    start = 0
+    for run in runs:
+        length = run.shape[0]
+        parts.append(padded[start : start + length])
+        start += length + -length % page_size
+    return join(parts)
