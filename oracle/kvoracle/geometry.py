@@ -1,0 +1,37 @@
+"""The shape of the pools under test."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Variant(StrEnum):
+    HYBRID = "hybrid"  # A full pool and an SWA pool, joined by the mapping.
+    SINGLE = "single"  # A full pool alone.
+    PURE_SWA = "pure-swa"  # One pool that serves as both, with an identity mapping.
+
+
+@dataclass(frozen=True)
+class Geometry:
+    variant: Variant
+    page_size: int
+    pages: int
+    swa_pages: int = 0  # Only a hybrid has a second pool.
+
+    def __post_init__(self) -> None:
+        if self.page_size < 1:
+            raise ValueError(f"the page size must be at least 1, not {self.page_size}")
+        if self.pages < 1:
+            raise ValueError(f"a pool needs at least 1 page, not {self.pages}")
+        if self.hybrid and self.swa_pages < 1:
+            raise ValueError(f"a hybrid needs at least 1 SWA page, not {self.swa_pages}")
+        if not self.hybrid and self.swa_pages:
+            raise ValueError(f"the {self.variant} variant has one pool, so it takes no SWA pages")
+        if self.variant is Variant.PURE_SWA and self.page_size != 1:
+            raise ValueError(f"the pure-swa variant has page size 1, not {self.page_size}")
+
+    @property
+    def hybrid(self) -> bool:
+        return self.variant is Variant.HYBRID
+
+    def pages_for(self, token_count: int) -> int:
+        return -(-token_count // self.page_size)

@@ -1,0 +1,169 @@
+"""What a legal caller of an allocator may do, and which contract an illegal free breaks."""
+
+from itertools import pairwise
+
+from kvoracle import commands as c
+from kvoracle.geometry import Variant
+from kvoracle.pool import HELD, PENDING, PENDING_REPEATABLE
+from kvoracle.properties import Illegal
+from kvoracle.state import AllocatorState
+
+PEER_MAPPED = "swa.peer_mapped"
+PEER_RELEASED = "swa.peer_released"
+PAGE_HELD = "pool.page_held"
+CONTRACTS = {
+    PEER_MAPPED: "a slot has no peer to release",
+    PEER_RELEASED: "a page still has peers",
+    PAGE_HELD: "a page is freed twice",
+}
+
+
+def applies(kind: type[c.Command], variant: Variant, page_size: int) -> bool:
+    """Whether allocators of this shape have such a command at all."""
+    if kind in (c.AllocFull, c.ExtendTail, c.Pair, c.MovePeers):
+        return variant is Variant.HYBRID
+    if kind in (c.FreeSwa, c.FreeSwaSegment, c.FullAvailableSize, c.SwaAvailableSize, c.Translate):
+        return variant is not Variant.SINGLE
+    return kind is not c.Alloc or page_size == 1 or variant is Variant.SINGLE
+
+
+def check(state: AllocatorState, command: c.Command) -> None:
+    """Raise `Illegal` unless the command may be given now. Asking for too much is legal."""
+    variant, page_size = state.geometry.variant, state.page_size
+    if not applies(type(command), variant, page_size):
+        raise Illegal(f"a {variant} allocator at page size {page_size} has no {command.verb}")
+    if isinstance(command, c.Allocation):
+        _check_allocation(state, command)
+    elif isinstance(command, c.Release):
+        _check_release(state, command)
+    elif isinstance(command, c.Pair):
+        _check_repairing(state, command.span)
+        _require(0 <= command.offset < page_size, "the offset must lie within a page")
+    elif isinstance(command, c.MovePeers):
+        _check_repairing(state, command.target)
+        source, target = command.source, command.target
+        _check_whole_held_pages(state, source)
+        _require(source.stop - source.start == target.stop - target.start, "the lengths differ")
+        _require(all(map(state.is_aligned, state.pages(source))), "the source lacks aligned peers")
+    elif isinstance(command, c.Translate):
+        _check_span(state, command.span)
+    elif isinstance(command, c.BeginGroup):
+        _require(not state.in_group, "groups do not nest")
+    elif isinstance(command, c.EndGroup):
+        _require(state.in_group, "no group is open")
+        _require(not half_released(state), "an offset pairing is only partly released")
+
+
+def half_released(state: AllocatorState) -> set[int]:
+    """The full pages that the open group must still release: their peers are in a pending page."""
+    if not state.geometry.hybrid:
+        return set()
+    return state.stranded_pages(set((state.swa.state >= PENDING).nonzero()[0].tolist()))
+
+
+def offenders(state: AllocatorState, command: c.Release) -> dict[str, list[bool]]:
+    """Each contract that a free breaks, with a flag per named slot: true where it offends."""
+    size, hybrid = state.page_size, state.geometry.hybrid
+    if command.side is c.Side.FULL and state.geometry.variant is Variant.PURE_SWA:
+        return {}
+    slots = state.slots(*command.spans)
+    forgiving = command.shape is c.Shape.SET and size > 1
+    flags: dict[str, list[bool]] = {}
+    if hybrid and command.side is c.Side.FULL:
+        flags[PEER_RELEASED] = [not state.is_tombstoned(slot // size) for slot in slots]
+    elif hybrid and not forgiving:
+        flags[PEER_MAPPED] = [state.is_tombstoned(slot // size) for slot in slots]
+
+    frees_named_page = command.side is not c.Side.SWA or not hybrid
+    may_free = (HELD, PENDING_REPEATABLE) if forgiving else (HELD,)
+    first_naming = {slot: index for index, slot in reversed(list(enumerate(slots)))}
+    flags[PAGE_HELD] = [
+        (frees_named_page and state.full.state[slot // size] not in may_free)
+        or (size == 1 and first_naming[slot] != index)
+        for index, slot in enumerate(slots)
+    ]
+    return {contract: offends for contract, offends in flags.items() if any(offends)}
+
+
+def _check_allocation(state: AllocatorState, command: c.Allocation) -> None:
+    size, batch = state.page_size, c.growths(command)
+    _require(bool(batch), "the batch is empty")
+    _require(len({run for run, _ in batch}) == len(batch), "a run is in the batch twice")
+    for name, tokens in batch:
+        _require(tokens > 0, "a run grows by at least one token")
+        run = state.runs.get(name)
+        if run is None:
+            _require(not isinstance(command, c.Decode), f"there is no run {name}")
+            continue
+        _require(not isinstance(command, c.Alloc | c.AllocFull), f"run {name} already exists")
+        _require(state.holds(run, len(run.pages) - 1), f"the last page of {name} was freed")
+        if state.geometry.hybrid:
+            last_page = run.pages[-1]
+            _require(not state.is_offset(last_page), "an offset pairing is never extended")
+            has_room_for_peers = run.length % size == 0 or state.is_aligned(last_page)
+            _require(has_room_for_peers, f"the partly filled page of {name} has no peer")
+    name, tokens = batch[0]
+    if isinstance(command, c.Alloc):
+        _require(tokens % size == 0, "alloc takes whole pages")
+    if isinstance(command, c.ExtendTail):
+        _require(0 <= command.tail <= tokens, "the tail is longer than the extension")
+        aligned = state.length(name) % size == 0 and (tokens - command.tail) % size == 0
+        _require(aligned, "the prefix and the tail must start on page boundaries")
+
+
+def _check_release(state: AllocatorState, command: c.Release) -> None:
+    size, spans = state.page_size, command.spans
+    # An all-SWA row keeps its stale entries, and frees them full-only, which does nothing.
+    no_effect = command.side is c.Side.FULL and state.geometry.variant is Variant.PURE_SWA
+    for span in spans:
+        _check_span(state, span, stale_ok=no_effect)
+    if command.shape is not c.Shape.SET:
+        _require(command.shape is c.Shape.SEGMENTS or len(spans) == 1, "it takes one segment")
+        _require(all(span.start % size == 0 for span in spans), "a segment starts mid-page")
+        for before, after in pairwise(spans):
+            _require(before.run == after.run, "the segments are of different runs")
+            _require(before.stop <= after.start, "the segments overlap or descend")
+
+    broken = offenders(state, command)
+    if command.breaks:
+        _require(list(broken) == [command.breaks], f"it does not break {command.breaks} alone")
+    for contract in broken:
+        _require(contract == command.breaks, f"{CONTRACTS[contract]} ({contract})")
+
+    if state.geometry.hybrid and command.side is not c.Side.FULL:
+        pages = set(state.pages(*spans))
+        if command.side is c.Side.SWA and not command.breaks:
+            _require(all(state.full.state[page] == HELD for page in pages), "a slot is not held")
+        if any(map(state.is_offset, pages)):
+            _require(command.shape is c.Shape.SET, "an offset pairing takes set-shaped frees only")
+            peer_pages = {peer for page in pages for peer in state.peer_pages(page)}
+            whole = state.in_group or state.stranded_pages(peer_pages) <= pages
+            _require(whole, "an offset pairing is released whole, in one call or one group")
+
+
+def _check_repairing(state: AllocatorState, span: c.Span) -> None:
+    _check_whole_held_pages(state, span)
+    _require(all(map(state.is_tombstoned, state.pages(span))), "a slot already has a peer")
+
+
+def _check_whole_held_pages(state: AllocatorState, span: c.Span) -> None:
+    _check_span(state, span)
+    run, size = state.runs[span.run], state.page_size
+    whole = span.start % size == 0 and (span.stop % size == 0 or span.stop == run.length)
+    _require(whole and span.start < span.stop, "peers are set for whole pages")
+    _require(all(state.holds(run, i) for i in state.page_indexes(span)), "a slot is not held")
+
+
+def _check_span(state: AllocatorState, span: c.Span, stale_ok: bool = False) -> None:
+    run = state.runs.get(span.run)
+    if run is None:
+        raise Illegal(f"there is no run {span.run}")
+    if not 0 <= span.start <= span.stop <= run.length:
+        raise Illegal(f"{span.run} has positions 0:{run.length}, not {span.start}:{span.stop}")
+    if not stale_ok and not run.lost.isdisjoint(state.page_indexes(span)):
+        raise Illegal(f"a page of {span.run} has been freed and handed out again")
+
+
+def _require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise Illegal(reason)

@@ -1,0 +1,66 @@
+"""Who has each page of one pool."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from kvoracle import properties
+
+PADDING = 0  # Page 0 alone: never handed out and never free.
+FREE = 1
+HELD = 2
+PENDING = 3  # Freed inside the open group, and not yet available.
+PENDING_REPEATABLE = 4  # The same, by set-shaped frees only, so another of those may name it.
+
+STATE_NAMES = ("padding", "free", "held", "pending", "pending")
+
+
+class Pool:
+    def __init__(self, label: str, page_count: int) -> None:
+        self.label = label
+        self.state = np.full(page_count + 1, FREE, dtype=np.int8)
+        self.state[0] = PADDING
+
+    def free_pages(self) -> list[int]:
+        pages: list[int] = (self.state == FREE).nonzero()[0].tolist()
+        return pages
+
+    def free_count(self) -> int:
+        return int(np.count_nonzero(self.state == FREE))
+
+    def take(self, page: int) -> None:
+        """Adopt the target's choice of a page: any free one will do."""
+        if not 0 < page < len(self.state):
+            raise properties.PageInvalid([self._row(page, "handed out")])
+        if self.state[page] != FREE:
+            raise properties.PageOwnedTwice([self._row(page, "handed out")])
+        self.state[page] = HELD
+
+    def release(self, pages: Iterable[int], new_state: int) -> None:
+        for page in pages:
+            self.state[page] = new_state
+
+    def end_group(self) -> None:
+        self.state[self.state >= PENDING] = FREE
+
+    def compare(self, free_list: Sequence[int]) -> None:
+        """Demand the same free pages, in any order, each of them once."""
+        expected = self.free_pages()
+        if sorted(free_list) == expected:
+            return
+        listed = Counter(free_list)
+        known = [page for page in listed if 0 < page < len(self.state)]
+        for violation, pages, actual in (
+            (properties.PageInvalid, listed.keys() - known, "free"),
+            (properties.PageFreeTwice, [p for p in known if listed[p] > 1], "free more than once"),
+            (properties.PageFreedWhileHeld, [p for p in known if self.state[p] == HELD], "free"),
+            (properties.PageFreedEarly, [p for p in known if self.state[p] >= PENDING], "free"),
+            (properties.PageLeaked, set(expected) - listed.keys(), "not on the free list"),
+        ):
+            if pages:
+                raise violation(self._row(page, actual) for page in sorted(pages))
+
+    def _row(self, page: int, actual: str) -> tuple[str, str, str]:
+        expected = STATE_NAMES[self.state[page]] if 0 <= page < len(self.state) else "no such page"
+        return f"{self.label} page {page}", expected, actual

@@ -1,0 +1,104 @@
+"""Every property that a target can break. Users script against these names."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import ClassVar, NamedTuple
+
+
+class Illegal(Exception):
+    """A legal caller would not give this command in this state. The message says why."""
+
+
+class Category(StrEnum):
+    """The most serious first."""
+
+    CORRUPTION = "corruption"
+    CRASH = "crash"
+    CONTRACT = "contract"
+    SYNC = "sync"
+    WASTE = "waste"
+
+
+class Difference(NamedTuple):
+    subject: str
+    expected: str
+    actual: str
+
+
+class Violation(Exception):
+    """A broken property. Each has a type of its own, so that Hypothesis keeps bugs apart."""
+
+    name: ClassVar[str]
+    category: ClassVar[Category]
+    sentence: ClassVar[str]
+
+    def __init__(self, differences: Iterable[tuple[object, object, object]]) -> None:
+        self.differences = tuple(Difference(*map(str, row)) for row in differences)
+        super().__init__(self.differences)
+
+    def __str__(self) -> str:
+        rows = (f"{d.subject}: expected {d.expected}, actual {d.actual}" for d in self.differences)
+        return "\n  ".join([f"{self.name}: {self.sentence}", *rows])
+
+
+PROPERTIES: dict[str, type[Violation]] = {}
+
+
+def _define(category: Category, name: str, sentence: str) -> type[Violation]:
+    class_name = name.title().replace(".", "").replace("_", "")
+    fields = {"name": name, "category": category, "sentence": sentence, "__module__": __name__}
+    PROPERTIES[name] = type(class_name, (Violation,), fields)
+    return PROPERTIES[name]
+
+
+CORRUPTION, CRASH, CONTRACT, SYNC, WASTE = Category
+
+PageInvalid = _define(
+    CORRUPTION, "page.invalid", "The padding page, or one outside the pool, is in circulation."
+)
+PageFreeTwice = _define(CORRUPTION, "page.free_twice", "A page is on the free list twice.")
+PageFreedWhileHeld = _define(
+    CORRUPTION, "page.freed_while_held", "A page that still has an owner is on the free list."
+)
+PageFreedEarly = _define(
+    CORRUPTION, "page.freed_early", "A page freed inside a group is free before the group ends."
+)
+PageLeaked = _define(CORRUPTION, "page.leaked", "A page has no owner and is not on the free list.")
+PageOwnedTwice = _define(CORRUPTION, "page.owned_twice", "A page was given to a second owner.")
+PeerStale = _define(CORRUPTION, "peer.stale", "A slot that has no SWA peer still maps to one.")
+PeerMissing = _define(CORRUPTION, "peer.missing", "A slot that should have an SWA peer maps to 0.")
+PeerWrong = _define(CORRUPTION, "peer.wrong", "A slot maps to an SWA slot that is not its peer.")
+MappingReplaced = _define(
+    CORRUPTION, "mapping.replaced", "The mapping that attention kernels read moved or changed size."
+)
+AllocLayout = _define(
+    CORRUPTION, "alloc.layout", "The slots handed out do not fill each request's pages in order."
+)
+SizeWrong = _define(CORRUPTION, "size.wrong", "A reported size is not exact.")
+RefusalChangedState = _define(
+    CORRUPTION, "refusal.changed_state", "A refused allocation changed the pools or the mapping."
+)
+ResultRewritten = _define(
+    CORRUPTION, "result.rewritten", "A later call rewrote slots that an allocation had returned."
+)
+ArgumentRewritten = _define(
+    CORRUPTION, "argument.rewritten", "A call wrote into a tensor that its caller passed."
+)
+CrashException = _define(CRASH, "crash.exception", "A legal call raised an exception.")
+CrashDied = _define(CRASH, "crash.died", "The process died during a legal call.")
+CrashHang = _define(CRASH, "crash.hang", "A legal call did not return.")
+ContractMissed = _define(CONTRACT, "contract.missed", "A broken contract did not fire at the call.")
+ContractMisfired = _define(
+    CONTRACT, "contract.misfired", "A contract fired needlessly, twice, or for the wrong slots."
+)
+SyncHostWait = _define(SYNC, "sync.host_wait", "The host waits for the device.")
+SyncUnknownOperation = _define(
+    SYNC, "sync.unknown_operation", "A torch operation ran that is not known to be free of waits."
+)
+SyncNeedlessSettle = _define(
+    SYNC, "sync.needless_settle", "The host waited for a count of freed pages that it did not need."
+)
+RefusalNeedless = _define(WASTE, "refusal.needless", "A request was refused with room to spare.")
+RefusalLaunched = _define(
+    WASTE, "refusal.launched", "Work was launched on the device for an allocation that was refused."
+)

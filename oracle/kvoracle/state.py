@@ -1,0 +1,96 @@
+"""Everything that is true of an allocator at one moment, and the questions it answers."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvoracle import commands as c
+from kvoracle.geometry import Geometry, Variant
+from kvoracle.pool import HELD, Pool
+
+
+@dataclass
+class Run:
+    length: int = 0
+    pages: list[int] = field(default_factory=list)  # In row order. Freed ones stay listed.
+    lost: set[int] = field(default_factory=set)  # Indexes of those since handed out again.
+
+
+class AllocatorState:
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.page_size = geometry.page_size
+        self.reset()
+
+    def reset(self) -> None:
+        geometry = self.geometry
+        pure_swa = geometry.variant is Variant.PURE_SWA
+        self.full = Pool("SWA" if pure_swa else "full", geometry.pages)
+        self.swa = Pool("SWA", geometry.swa_pages) if geometry.hybrid else self.full
+        # Full slot to SWA slot, 0 for none. The last entry makes "no previous slot" map to itself.
+        entry_count = (geometry.pages + 1) * self.page_size + 1
+        self.mapping = np.arange(entry_count) if pure_swa else np.zeros(entry_count, np.int64)
+        self.mapping[-1] = -1
+        self.runs: dict[str, Run] = {}
+        self.last_owner: dict[int, tuple[str, int]] = {}  # Full page to (run, index in its pages).
+        self.in_group = False
+
+    def length(self, run: str) -> int:
+        return self.runs[run].length if run in self.runs else 0
+
+    def slots(self, *spans: c.Span) -> list[int]:
+        size = self.page_size
+        return [
+            self.runs[run].pages[position // size] * size + position % size
+            for run, start, stop in spans
+            for position in range(start, stop)
+        ]
+
+    def page_indexes(self, span: c.Span) -> range:
+        if span.start == span.stop:
+            return range(0)
+        return range(span.start // self.page_size, self.geometry.pages_for(span.stop))
+
+    def pages(self, *spans: c.Span) -> list[int]:
+        return [self.runs[span.run].pages[i] for span in spans for i in self.page_indexes(span)]
+
+    def holds(self, run: Run, index: int) -> bool:
+        return index not in run.lost and self.full.state[run.pages[index]] == HELD
+
+    def peer_pages(self, page: int) -> set[int]:
+        entries = self.mapping[page * self.page_size : (page + 1) * self.page_size].tolist()
+        return {entry // self.page_size for entry in entries if entry}
+
+    # Pairing always begins at a full page's first slot, so that entry tells the three cases apart.
+    def is_tombstoned(self, page: int) -> bool:
+        return not self.mapping[page * self.page_size]
+
+    def is_offset(self, page: int) -> bool:
+        return bool(self.mapping[page * self.page_size] % self.page_size)
+
+    def is_aligned(self, page: int) -> bool:
+        return not self.is_tombstoned(page) and not self.is_offset(page)
+
+    def stranded_pages(self, swa_pages: set[int]) -> set[int]:
+        """The full pages that have a peer in one of `swa_pages`."""
+        entries = (self.mapping[:-1] // self.page_size).tolist()
+        return {slot // self.page_size for slot, page in enumerate(entries) if page in swa_pages}
+
+    def demand(self, command: c.Command) -> tuple[int, int]:
+        """How many new full pages and SWA pages a command takes."""
+        pages_for = self.geometry.pages_for
+        if isinstance(command, c.Pair):
+            return 0, pages_for(command.offset + command.span.stop - command.span.start)
+        if not isinstance(command, c.Allocation):
+            return 0, 0
+        full = sum(
+            pages_for(self.length(run) + tokens) - pages_for(self.length(run))
+            for run, tokens in c.growths(command)
+        )
+        if isinstance(command, c.AllocFull) or not self.geometry.hybrid:
+            return full, 0
+        return full, pages_for(command.tail) if isinstance(command, c.ExtendTail) else full
+
+    def is_short(self, command: c.Command) -> bool:
+        full, swa = self.demand(command)
+        return full > self.full.free_count() or swa > self.swa.free_count()
