@@ -1,0 +1,1 @@
+"""A CUDA device made of CPU tensors, which predicts where a real one would make the host wait."""
