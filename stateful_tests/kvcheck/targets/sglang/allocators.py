@@ -1,0 +1,135 @@
+"""Builds a release's real allocators, and reads their free lists."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+
+from kvcheck.errors import CheckError
+from kvcheck.targets.sglang import kernels as kernel_launches
+from kvcheck.targets.sglang.loader import Release
+
+_FREE_LISTS = ("free_pages", "release_pages", "staged_pages")
+_PENDING_LISTS = ("free_group", "free_page_ids_group", "free_page_reps_group")
+
+
+class MissingBuffer(CheckError, AttributeError):
+    """An absent attribute to `getattr` with a default, and otherwise a CheckError."""
+
+
+class _NoBuffers:
+    """In place of the K and V storage, which an allocator holds but does not read."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        raise MissingBuffer(f"SGLang's allocator reads {name} of its KV pool, which kvcheck omits")
+
+
+class Allocators:
+    """The allocators of one release. Make this outside the sync watch, and `build` inside it.
+
+    `device` is "cuda" for a real GPU, and "cpu" for one that the watch emulates.
+    """
+
+    def __init__(self, release: Release, device: str) -> None:
+        if device not in ("cpu", "cuda"):
+            raise CheckError(f"unknown device {device!r}: choose cpu or cuda")
+        self.kernel_modes = kernel_launches.modes(device)
+        self._launcher = kernel_launches.launcher()
+
+        single = release.module("srt.mem_cache.allocator")
+        hybrid = storage = release.module("srt.mem_cache.swa_memory_pool")
+        if release.has_module("srt.mem_cache.allocator.swa"):
+            hybrid = release.module("srt.mem_cache.allocator.swa")
+        self._unpaged = _class_in(single, "TokenToKVPoolAllocator")
+        self._paged = _class_in(single, "PagedTokenToKVPoolAllocator")
+        self._hybrid = _class_in(hybrid, "SWATokenToKVPoolAllocator")
+        self._pure_swa = vars(hybrid).get("PureSWATokenToKVPoolAllocator")
+        self.variants = ("hybrid", "single", *(["pure-swa"] if self._pure_swa else []))
+        # Only the constructor is left out, so the mapping is registered and read by SGLang's code.
+        self._swa_storage = type(
+            "SWAKVPoolWithoutBuffers",
+            (_NoBuffers, _class_in(storage, "SWAKVPool")),
+            {"full_kv_pool": _NoBuffers(), "swa_kv_pool": _NoBuffers()},
+        )
+
+    def kernels_used(self) -> list[str]:
+        return self._launcher.kernel_names()
+
+    def build(
+        self, variant: str, size: int, size_swa: int, page_size: int, need_sort: bool, kernels: str
+    ) -> Any:
+        """A new allocator on "cuda". From now on, every allocator's kernels run as `kernels`."""
+        if variant not in self.variants:
+            raise CheckError(f"this SGLang has no {variant} allocator: {', '.join(self.variants)}")
+        if kernels not in self.kernel_modes:
+            raise CheckError(f"kernels cannot be {kernels} here: {', '.join(self.kernel_modes)}")
+        if variant == "pure-swa" and page_size != 1:
+            raise CheckError(f"SGLang's pure-swa allocator needs page size 1, not {page_size}")
+        self._launcher.mode = kernels
+
+        arguments: dict[str, Any] = {"dtype": torch.float16, "device": "cuda"}
+        arguments["need_sort"] = need_sort
+        arguments["kvcache"] = _NoBuffers() if variant == "single" else self._swa_storage()
+        if variant == "hybrid":
+            built = _make(
+                self._hybrid, size=size, size_swa=size_swa, page_size=page_size, **arguments
+            )
+        elif variant == "pure-swa":
+            built = _make(self._pure_swa, size_swa=size_swa, page_size=page_size, **arguments)
+        elif page_size == 1:
+            built = _make(self._unpaged, size=size, **arguments)
+        else:
+            built = _make(self._paged, size=size, page_size=page_size, **arguments)
+
+        if not getattr(getattr(built, "full_attn_allocator", built), "use_triton_kernels", True):
+            raise CheckError("SGLang chose a platform without Triton kernels, instead of CUDA")
+        return built
+
+
+def free_pages(allocator: Any) -> list[int]:
+    """Every free page of one pool, duplicates included and pending pages not."""
+    state = vars(allocator)
+    if not isinstance(state.get("free_pages"), torch.Tensor):
+        raise CheckError(f"SGLang's {type(allocator).__name__} has no free_pages tensor")
+    pages: list[int] = []
+    for name, value in state.items():
+        if name in _PENDING_LISTS:
+            continue
+        for part in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(part, torch.Tensor) and name in _FREE_LISTS:
+                pages += part.tolist()
+            elif isinstance(part, torch.Tensor) or (name in _FREE_LISTS and part is not None):
+                raise CheckError(
+                    f"SGLang's {type(allocator).__name__} may keep free pages in {name}, "
+                    "which kvcheck cannot read"
+                )
+    return pages
+
+
+def _class_in(module: Any, name: str) -> type:
+    found = getattr(module, name, None)
+    if not isinstance(found, type):
+        raise CheckError(f"SGLang's {module.__name__} has no class {name}")
+    return found
+
+
+def _make(allocator_class: Any, **arguments: Any) -> Any:
+    _check_constructor(allocator_class, tuple(arguments))
+    return allocator_class(**arguments)
+
+
+@cache
+def _check_constructor(allocator_class: Any, names: tuple[str, ...]) -> None:
+    signature = inspect.signature(allocator_class)
+    prefix = f"cannot build SGLang's {allocator_class.__name__}"
+    # Checked by name, because a constructor with **kwargs would swallow a renamed argument.
+    if dropped := [name for name in names if name not in signature.parameters]:
+        raise CheckError(f"{prefix}: it takes no argument {', '.join(dropped)}")
+    try:
+        signature.bind(**dict.fromkeys(names))
+    except TypeError as error:
+        raise CheckError(f"{prefix}: {error}") from error

@@ -1,0 +1,124 @@
+"""numpy equivalents of SGLang's allocator kernels, under the kernels' own argument names.
+
+A tensor argument arrives as the kernel's pointer sees it: flat memory from its first element to
+the end of its storage, whatever its shape and strides. `programs` is the size of the launch grid.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Memory = NDArray[Any]
+
+_GARBAGE_PAGE = -1
+
+
+def extend(
+    programs: int,
+    *,
+    pre_lens_ptr: Memory,
+    seq_lens_ptr: Memory,
+    last_loc_ptr: Memory,
+    free_page_ptr: Memory,
+    out_indices: Memory,
+    page_size: int,
+    bs_upper: int | None = None,
+) -> None:
+    """Each request fills its last page, then takes pages from the front of the free list."""
+    slots: list[int] = []
+    pages_taken = 0
+    for request in range(programs):
+        slot = int(last_loc_ptr[request])
+        for position in range(pre_lens_ptr[request], seq_lens_ptr[request]):
+            if position % page_size:
+                slot += 1
+            else:
+                slot = _free_page(free_page_ptr, pages_taken) * page_size
+                pages_taken += 1
+            slots.append(slot)
+    out_indices[: len(slots)] = slots
+
+
+def decode(
+    programs: int,
+    *,
+    seq_lens_ptr: Memory,
+    last_loc_ptr: Memory,
+    free_page_ptr: Memory,
+    out_indices: Memory,
+    page_size: int,
+    bs_upper: int | None = None,
+    swa_free_page_ptr: Memory | None = None,
+    full_to_swa_ptr: Memory | None = None,
+    req_pool_indices_ptr: Memory | None = None,
+    req_to_token_ptr: Memory | None = None,
+    req_to_token_stride: int = 0,
+    FUSED: bool = False,
+    HAS_SWA: bool = False,
+) -> None:
+    """One slot a request. The fused form keeps its row up to date, and can pair the slot too."""
+    pages_taken = 0
+    for request in range(programs):
+        position = int(seq_lens_ptr[request]) - 1
+        starts_page = position % page_size == 0
+        if FUSED:
+            assert req_pool_indices_ptr is not None
+            assert req_to_token_ptr is not None
+            row = req_to_token_ptr[int(req_pool_indices_ptr[request]) * req_to_token_stride :]
+        if starts_page:
+            slot = _free_page(free_page_ptr, pages_taken) * page_size
+        else:
+            slot = int(row[position - 1] if FUSED else last_loc_ptr[request]) + 1
+        out_indices[request] = slot
+        if FUSED:
+            row[position] = slot
+        if FUSED and HAS_SWA:
+            assert swa_free_page_ptr is not None
+            assert full_to_swa_ptr is not None
+            if starts_page:
+                full_to_swa_ptr[slot] = _free_page(swa_free_page_ptr, pages_taken) * page_size
+            else:
+                full_to_swa_ptr[slot] = full_to_swa_ptr[slot - 1] + 1
+        pages_taken += starts_page
+
+
+def take_swa_pages(
+    programs: int,
+    *,
+    full_page_representatives: Memory,
+    mapping: Memory,
+    swa_pages: Memory,
+    peers_mapped: Memory,
+    page_mappings_valid: Memory,
+    num_pages: int,
+    index_stride: int,
+    page_size: int,
+    CHECK_PAGE_MAPPINGS: bool,
+    BLOCK_PAGES: int,
+    BLOCK_OFFSETS: int,
+) -> None:
+    """Given one slot of each full page, report its peer's page and unmap the whole full page."""
+    slots = full_page_representatives[np.arange(num_pages) * index_stride]
+    peers = mapping[slots]
+    swa_pages[:num_pages] = peers // page_size
+    peers_mapped[:num_pages] = peers > 0
+    page_mates = (slots - slots % page_size)[:, None] + np.arange(page_size)
+    if CHECK_PAGE_MAPPINGS:
+        entries = mapping[page_mates]
+        agrees = (entries <= 0) | (entries // page_size == (peers // page_size)[:, None])
+        page_mappings_valid[:num_pages] = (peers > 0) & agrees.all(axis=1)
+    mapping[page_mates] = 0
+
+
+def _free_page(free_pages: Memory, index: int) -> int:
+    # Older releases launch first, and discard the result if the pool turns out to be short.
+    return int(free_pages[index]) if index < len(free_pages) else _GARBAGE_PAGE
+
+
+BY_KERNEL_NAME: dict[str, Callable[..., None]] = {
+    "alloc_decode_kernel": decode,
+    "alloc_extend_kernel": extend,
+    "get_and_clear_swa_pages_kernel": take_swa_pages,
+}
