@@ -1,7 +1,6 @@
 """One-line torch programs, each with whether it makes the host wait on CUDA."""
 
 import copy
-import pickle
 
 import numpy as np
 import torch
@@ -42,6 +41,7 @@ WAITING = {
     "t.copy_(pinned)": "copy_",
     "host.copy_(t)": "copy_",
     "pinned.copy_(t)": "copy_",
+    "t.copy_(0)": "copy_",
     "t[:] = host": "copy_",
     "host[:] = t": "copy_",
     "host.to('cuda', non_blocking=True)": "to",
@@ -270,7 +270,6 @@ def _operands():
         "F": torch.nn.functional,
         "copy": copy,
         "np": np,
-        "pickle": pickle,
         "torch": torch,
         "t": t,
         "f": t.float(),

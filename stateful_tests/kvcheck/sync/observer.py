@@ -4,6 +4,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -20,12 +22,47 @@ Kwargs: TypeAlias = Mapping[str, Any]
 torch_c: Any = torch._C
 
 
+@dataclass(frozen=True, slots=True)
+class _ModeStack:
+    """One of torch's two stacks of modes, on which the watched code may have modes of its own.
+
+    Used directly because entering a dispatch mode also keeps books that only the compiler reads.
+    """
+
+    push: Callable[[object], None]
+    pop: Callable[[], object]
+
+    def insert(self, mode: object, depth: int) -> None:
+        if depth == 0:
+            self.push(mode)
+            return
+        top = self.pop()
+        self.insert(mode, depth - 1)
+        self.push(top)
+
+    def remove(self, mode: object) -> int:
+        top = self.pop()
+        if top is mode:
+            return 0
+        depth = self.remove(mode) + 1
+        self.push(top)
+        return depth
+
+
+_FUNCTION_MODES = _ModeStack(
+    torch_c._push_on_torch_function_stack, torch_c._pop_torch_function_stack
+)
+_DISPATCH_MODES = _ModeStack(
+    torch_c._push_on_torch_dispatch_stack, partial(torch_c._pop_torch_dispatch_stack, None)
+)
+
+
 class Listener(Protocol):
     syncs: list[Sync]
     launches: int
 
 
-class DispatchHook(TorchDispatchMode):
+class DispatchHook(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sees ATen operators, including those that C++ calls on its own."""
 
     @classmethod
@@ -49,18 +86,19 @@ class Observer(TorchFunctionMode, ABC):
     @abstractmethod
     def give_back_device(self) -> None: ...
 
-    def start(self) -> None:
+    def start(self, function_depth: int = 0, dispatch_depth: int = 0) -> None:
+        """Hook into torch, beneath this many of the modes that are already active."""
         self.take_over_device()
-        # Pushed directly: entering a dispatch mode also keeps books that only the compiler reads.
-        torch_c._push_on_torch_function_stack(self)
-        torch_c._push_on_torch_dispatch_stack(self.dispatch_hook)
+        _FUNCTION_MODES.insert(self, function_depth)
+        _DISPATCH_MODES.insert(self.dispatch_hook, dispatch_depth)
         this_thread.observer = self
 
-    def stop(self) -> None:
+    def stop(self) -> tuple[int, int]:
+        """Unhook, and return the depths at which to start again."""
         this_thread.observer = None
-        _remove(self.dispatch_hook, _pop_dispatch_mode, torch_c._push_on_torch_dispatch_stack)
-        _remove(self, torch_c._pop_torch_function_stack, torch_c._push_on_torch_function_stack)
+        depths = _FUNCTION_MODES.remove(self), _DISPATCH_MODES.remove(self.dispatch_hook)
         self.give_back_device()
+        return depths
 
     def record(self, operation: str, *, unknown: bool = False) -> None:
         sync = sync_at_caller(operation, unknown=unknown)
@@ -90,20 +128,8 @@ def suspended() -> Iterator[None]:
     if observer is None:
         yield
         return
-    observer.stop()
+    depths = observer.stop()
     try:
         yield
     finally:
-        observer.start()
-
-
-def _pop_dispatch_mode() -> object:
-    return torch_c._pop_torch_dispatch_stack(None)
-
-
-def _remove(mode: object, pop: Callable[[], object], push: Callable[[object], None]) -> None:
-    """Take `mode` off its stack, keeping any modes that the watched code has put above it."""
-    top = pop()
-    if top is not mode:
-        _remove(mode, pop, push)
-        push(top)
+        observer.start(*depths)

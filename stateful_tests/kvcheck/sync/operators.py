@@ -13,6 +13,8 @@ from kvcheck.sync.observer import Args, DispatchHook, Kwargs, torch_c
 from kvcheck.sync.rules import RULES, Rule
 
 _COMPOSITE = torch_c.DispatchKey.CompositeImplicitAutograd
+_NEVER_TENSORS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
+_SEQUENCES = (list, tuple)
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 
 
@@ -73,16 +75,18 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     tensors = []
     for value in values:
         kind = type(value)
-        if kind is int:
+        if kind in _NEVER_TENSORS:  # isinstance(value, Tensor) is slow when the answer is no.
             continue
-        if kind is Tensor or isinstance(value, Tensor):
+        if kind is Tensor:
             tensors.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             # Long lists of token ids are common, and this rules them out at the speed of C.
-            if len(value) < 8 or not {int, float, bool}.issuperset(map(type, value)):
+            if len(value) < 8 or not _NEVER_TENSORS.issuperset(map(type, value)):
                 tensors += tensors_in(value)
         elif kind is slice:
             tensors += tensors_in((value.start, value.stop, value.step))
+        elif isinstance(value, Tensor):
+            tensors.append(value)
     return tensors
 
 

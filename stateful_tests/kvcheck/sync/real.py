@@ -24,7 +24,7 @@ from kvcheck.sync.rules import Call
 
 SYNC_WARNING = "called a synchronizing CUDA operation"
 
-_OPERATION_NAMES = {"__repr__": "print", "__format__": "print", "__reduce_ex__": "pickle"}
+_OPERATION_NAMES = {"__repr__": "print", "__format__": "print"}
 _UNNAMED = "native code"
 
 
@@ -84,24 +84,25 @@ class _RealDispatch(DispatchHook):
     ) -> Any:
         kwargs = kwargs or {}
         operator = describe(func)
-        observer = self._observer
         with torch_c.DisableTorchFunction():
             if operator.is_composite:
                 return run_parts(self, func, args, kwargs)
+            observer = self._observer
+            call = Call(operator.bind(args, kwargs), on_device, is_pinned)
+            reads_device = any(map(on_device, tensors_in(call.arguments.values())))
+            predicted = False
+            # The rules only name the operation here. Whether it waits is for the device to say.
+            if reads_device and operator.rule is not None and operator.rule.waits(call):
+                predicted, observer.operation = True, operator.rule.operation
             result = func(*args, **kwargs)
-            if not any(map(on_device, tensors_in((*args, *kwargs.values(), result)))):
+            if not reads_device and not any(map(on_device, tensors_in((result,)))):
                 return result
             # lift_fresh is all that a dispatch mode sees of the upload in torch.tensor().
             if operator.launches or operator.name == "lift_fresh":
                 observer.count_launch()
             if not operator.is_known:
                 observer.record(operator.name, unknown=True)
-            call = Call(operator.bind(args, kwargs), on_device, is_pinned)
-            predicted = False
-            if operator.rule is not None and operator.rule.waits(call):
-                predicted = True
-                observer.operation = operator.rule.operation
-            if _escapes_debug_mode(operator.name, call, predicted):
+            elif _escapes_debug_mode(operator.name, call, predicted):
                 observer.record_wait()
             return result
 

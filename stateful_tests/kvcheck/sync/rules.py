@@ -92,11 +92,11 @@ def _index_put_accepts(call: Call) -> bool:
 
 
 def _copy_waits(call: Call) -> bool:
-    destination, source = call["self"], call["src"]
-    if call.on_device(destination) == call.on_device(source) or destination.numel() == 0:
+    is_upload = call.is_device_tensor("self")
+    if is_upload == call.is_device_tensor("src") or call["self"].numel() == 0:
         return False
-    host = source if call.on_device(destination) else destination
-    return not (call["non_blocking"] and call.is_pinned(host))
+    host = call["src" if is_upload else "self"]  # A plain number, in `t.copy_(0)`.
+    return not (call["non_blocking"] and isinstance(host, Tensor) and call.is_pinned(host))
 
 
 def _reads_value(call: Call) -> bool:

@@ -45,13 +45,14 @@ def _destination(kwargs: Kwargs, template: Tensor | None) -> tuple[Place, dict[s
 
 def _factory(*, has_template: bool, launches: bool) -> Handler:
     def create(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        template, numbers = (args[0], args[1:]) if has_template and args else (None, args)
-        if template is None and has_template:
-            template = kwargs.get("input")
+        template, numbers = None, args
+        if has_template:
+            template, numbers = args[0] if args else kwargs["input"], args[1:]
         out = kwargs.get("out")
         place, cpu_kwargs = _destination(kwargs, template if out is None else out)
-        named_numbers = [value for name, value in kwargs.items() if name not in _NOT_NUMBERS]
-        if holds_device_tensor((*numbers, *named_numbers), {}):
+        if not _NOT_NUMBERS.issuperset(kwargs):
+            numbers = (*numbers, *(kwargs[name] for name in kwargs.keys() - _NOT_NUMBERS))
+        if holds_device_tensor(numbers, {}):
             hook.record("item")
         result = hook.run_unseen(func, args, cpu_kwargs)
         if place is DEVICE and launches:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from kvcheck.sync.emulated.memory import CUDA
+from kvcheck.sync.emulated.memory import CUDA, is_device_storage
 from kvcheck.sync.observer import record_if_watched
 
 
@@ -110,14 +110,26 @@ def _waiting(operation: str) -> Callable[..., None]:
 
 
 _get_device_module = torch.get_device_module
+_location_tag: Callable[[Any], str] = torch.serialization.location_tag
+
+
+def _tag_for_saving(storage: object) -> str:
+    """Pickling a tensor runs no torch function, but it does ask where each storage is."""
+    if is_device_storage(storage):
+        record_if_watched("pickle")
+    return _location_tag(storage)
 
 
 class _Patches:
     """Replaces attributes of modules for as long as any thread needs them replaced."""
 
     def __init__(self, replacements: Mapping[object, Mapping[str, object]]) -> None:
-        self._replacements = [(vars(module), new) for module, new in replacements.items()]
-        self._originals: list[tuple[dict[str, object], dict[str, object]]] = []
+        self._replacements = [
+            (vars(module), name, replacement)
+            for module, attributes in replacements.items()
+            for name, replacement in attributes.items()
+        ]
+        self._originals: list[tuple[dict[str, object], str, object]] = []
         self._user_count = 0
         self._lock = threading.Lock()
 
@@ -125,16 +137,16 @@ class _Patches:
         with self._lock:
             self._user_count += 1
             if self._user_count == 1:
-                for namespace, new in self._replacements:
-                    self._originals.append((namespace, {name: namespace[name] for name in new}))
-                    namespace.update(new)
+                for namespace, name, replacement in self._replacements:
+                    self._originals.append((namespace, name, namespace[name]))
+                    namespace[name] = replacement
 
     def revert(self) -> None:
         with self._lock:
             self._user_count -= 1
             if self._user_count == 0:
-                for namespace, originals in self._originals:
-                    namespace.update(originals)
+                for namespace, name, original in self._originals:
+                    namespace[name] = original
                 self._originals.clear()
 
 
@@ -157,6 +169,7 @@ patches = _Patches(
             "synchronize": _waiting("cuda.synchronize"),
         },
         torch.accelerator: {"synchronize": _waiting("accelerator.synchronize")},
+        torch.serialization: {"location_tag": _tag_for_saving},
         torch: {"get_device_module": lambda device=None: _get_device_module(device or CUDA)},
     }
 )

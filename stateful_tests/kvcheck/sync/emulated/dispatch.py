@@ -10,6 +10,7 @@ from kvcheck.sync.operators import Operator, describe, run_parts, tensors_in
 from kvcheck.sync.rules import Call
 
 _mode_count = torch_c._len_torch_dispatch_stack
+_without_modes = torch_c._DisableTorchDispatch
 _pop_mode = torch_c._pop_torch_dispatch_stack
 _push_mode = torch_c._push_on_torch_dispatch_stack
 
@@ -21,6 +22,13 @@ class EmulatedDispatch(DispatchHook):
         self.count_launch = observer.count_launch
         self._is_muted = False
         self._temporaries_on_device = False
+
+    def run_plain(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        """A faster `run_unseen` that would break tensor subclasses."""
+        if _mode_count() > 1:
+            return self.run_unseen(func, args, kwargs)
+        with _without_modes():
+            return func(*args, **kwargs) if kwargs else func(*args)
 
     def run_unseen(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """Make a call that the caller has judged already."""

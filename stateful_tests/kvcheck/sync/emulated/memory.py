@@ -39,6 +39,10 @@ def on_device(tensor: Tensor) -> bool:
         return False
 
 
+def is_device_storage(storage: object) -> bool:
+    return getattr(storage, "_kvcheck_place", HOST) is DEVICE
+
+
 def is_pinned(tensor: Tensor) -> bool:
     return place_of(tensor) is PINNED
 

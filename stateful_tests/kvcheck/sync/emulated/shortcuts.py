@@ -30,7 +30,7 @@ def _kernel(*operands: int) -> Handler:
     def run(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -> Any:
         if not _is_plain(args, kwargs, operands):
             return run_general(hook, func, args, kwargs)
-        result = hook.run_unseen(func, args, kwargs)
+        result = hook.run_plain(func, args, kwargs)
         hook.count_launch()
         if type(result) is Tensor:
             put(result, DEVICE)
@@ -56,25 +56,33 @@ def _is_plain(args: Args, kwargs: Kwargs, operands: tuple[int, ...]) -> bool:
 def _view_or_copy(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -> Any:
     if not _is_plain(args, kwargs, (0,)):
         return run_general(hook, func, args, kwargs)
-    result = hook.run_unseen(func, args, kwargs)
+    result = hook.run_plain(func, args, kwargs)
     if not on_device(result):
         hook.count_launch()
         put(result, DEVICE)
     return result
 
 
-_select = _kernel(0, 1, 2)
+_binary = _kernel(0, 1)
+_ternary = _kernel(0, 1, 2)
 
 
 def _where(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -> Any:
     # With one argument it is nonzero.
-    return (_select if len(args) == 3 else run_general)(hook, func, args, kwargs)
+    return (_ternary if len(args) == 3 else run_general)(hook, func, args, kwargs)
+
+
+def _copy(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    # A number as the source becomes a host tensor, whose upload waits.
+    from_tensor = len(args) > 1 and type(args[1]) is Tensor
+    return (_binary if from_tensor else run_general)(hook, func, args, kwargs)
 
 
 def _join(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if len(args) != 1 or kwargs or not all(map(on_device, args[0])):
+    parts = args[0] if len(args) == 1 and not kwargs else ()
+    if not parts or not all(type(part) is Tensor and on_device(part) for part in parts):
         return run_general(hook, func, args, kwargs)
-    result = hook.run_unseen(func, args, kwargs)
+    result = hook.run_plain(func, args, kwargs)
     hook.count_launch()
     return put(result, DEVICE)
 
@@ -103,10 +111,10 @@ def _is_device_integers(index: Any) -> bool:
 
 def _get_item(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor, index = args
-    if _selects_view(index):
-        return hook.run_unseen(func, args, kwargs)
+    if type(tensor) is Tensor and _selects_view(index):
+        return hook.run_plain(func, args, kwargs)
     if _is_device_integers(index) and on_device(tensor):
-        result = hook.run_unseen(func, args, kwargs)
+        result = hook.run_plain(func, args, kwargs)
         hook.count_launch()
         return put(result, DEVICE)
     return _index_generally(hook, func, args, "index")
@@ -120,7 +128,7 @@ def _set_item(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs
         is_plain = type(value) in _CONSTANTS and type(index) is slice and _selects_view(index)
     if not is_plain or not on_device(tensor):
         return _index_generally(hook, func, args, "index_put")
-    hook.run_unseen(func, args, kwargs)
+    hook.run_plain(func, args, kwargs)
     hook.count_launch()
     return None
 
@@ -152,14 +160,14 @@ HANDLERS: dict[object, Handler] = {
         """,
     ),
     **handling(
-        _kernel(0, 1),
+        _binary,
         """
         add add_ sub sub_ mul mul_ div div_ floor_divide floor_divide_ remainder remainder_
         eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__
         __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__ __imul__
         __floordiv__ __ifloordiv__ __mod__ __and__ __iand__ __or__ __ior__ __xor__
         bitwise_and bitwise_or logical_and logical_or minimum maximum min max
-        masked_fill masked_fill_ searchsorted copy_ _assert_async
+        masked_fill masked_fill_ searchsorted _assert_async
         """,
     ),
     **handling(_kernel(0, 2), "gather index_select index_fill index_fill_"),
@@ -172,7 +180,8 @@ HANDLERS: dict[object, Handler] = {
         detach long int bool float
         """,
     ),
-    **handling(_join, "cat"),
+    **handling(_join, "cat stack"),
+    Tensor.copy_: _copy,
     Tensor.__getitem__: _get_item,
     Tensor.__setitem__: _set_item,
 }

@@ -165,7 +165,6 @@ HANDLERS: dict[object, Handler] = {
     Tensor.__array__: _numpy,
     Tensor.__deepcopy__: _deepcopy,
     Tensor.__format__: _format,
-    Tensor.__reduce_ex__: _reading("pickle"),
     Tensor.__repr__: _repr,
     Tensor.cpu: _cpu,
     Tensor.cuda: _cuda,
