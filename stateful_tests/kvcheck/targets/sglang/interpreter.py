@@ -18,7 +18,7 @@ def launch(function: Callable[..., None], grid: Any, *args: Any, **kwargs: Any) 
     """Launch the Python function behind a `triton.jit` kernel."""
     # Parts of the language, such as tl.sum, are themselves kernels, made when Triton was imported.
     with patch.object(jit.JITFunction, "__call__", _call_from_kernel):
-        _interpreted(function)[grid](*args, **kwargs)
+        _interpreted(function).run(*args, grid=grid, warmup=False, **kwargs)
 
 
 @cache
@@ -41,7 +41,12 @@ def _count_to_sum(cells: Any) -> None:
 
 
 def _call_from_kernel(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-    return _interpreted(kernel.fn)(*args, **kwargs)
+    # Calling the interpreted function would patch the language for good, and break the compiler.
+    patches = interpreter._patch_lang(kernel.fn)
+    try:
+        return _interpreted(kernel.fn).rewrite()(*args, **kwargs)
+    finally:
+        patches.restore()
 
 
 @cache

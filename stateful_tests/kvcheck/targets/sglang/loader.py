@@ -18,10 +18,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kvcheck.errors import CheckError
 from kvcheck.files import cache_directory
+from kvcheck.sync.observer import suspended
 from kvcheck.targets.sglang import third_party
 from kvcheck.targets.sglang.placeholders import Placeholder, one_line
 from kvcheck.targets.sglang.source import Source
@@ -52,7 +52,6 @@ NEVER_DEFERRED = (
     "sglang.srt.configs.unlimited_ocr_v2",
     "sglang.srt.multimodal.cache.prefix_identity",
 )
-_COMPILER_HINTS = ("allow_in_graph", "assume_constant_result", "disable")
 
 _release: "Release | None" = None
 
@@ -223,13 +222,12 @@ def _importing() -> Iterator[None]:
 def _shielded_process() -> Iterator[None]:
     """Keep what SGLang does at import away from the GPU, the sync watch and the environment."""
     with (
+        suspended(),
         # Asking about a GPU starts CUDA, after which a forked worker cannot use it.
         patch.object(torch.cuda, "is_available", lambda: False),
         # The watch judges eager operations, and loading the compiler takes seconds.
         patch.object(torch, "compile", _uncompiled),
-        patch.multiple(torch.compiler, **dict.fromkeys(_COMPILER_HINTS, _uncompiled)),
-        torch._C.DisableTorchFunction(),
-        _disable_current_modes(),  # type: ignore[no-untyped-call]
+        patch.multiple(torch.compiler, disable=_uncompiled, assume_constant_result=_uncompiled),
         warnings.catch_warnings(action="ignore"),
     ):
         before = dict(os.environ)
