@@ -5,7 +5,7 @@ for every kernel in the process.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -16,14 +16,19 @@ from triton.runtime import interpreter, jit  # type: ignore[import-untyped, impo
 
 def launch(function: Callable[..., None], grid: Any, *args: Any, **kwargs: Any) -> None:
     """Launch the Python function behind a `triton.jit` kernel."""
-    # Parts of the language, such as tl.sum, are themselves kernels, made when Triton was imported.
-    with patch.object(jit.JITFunction, "__call__", _call_from_kernel):
+    with (
+        # Parts of the language, such as tl.sum, are kernels themselves, made for the compiler.
+        patch.object(jit.JITFunction, "__call__", _call_from_kernel),
+        patch.object(
+            interpreter, "_patch_lang_tensor", partial(_mend_index, interpreter._patch_lang_tensor)
+        ),
+    ):
         _interpreted(function).run(*args, grid=grid, warmup=False, **kwargs)
 
 
 @cache
 def works() -> bool:
-    """False for pairs such as Triton 3.6 and NumPy 2.4, which fail on a loop with a loaded bound.
+    """Whether this Triton can interpret a reduction and a loop with a loaded bound.
 
     The trial kernel is ours, so that a broken kernel in SGLang cannot switch its own check off.
     """
@@ -47,6 +52,12 @@ def _call_from_kernel(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(kernel.fn).rewrite()(*args, **kwargs)
     finally:
         patches.restore()
+
+
+def _mend_index(patch_tensor: Callable[[Any, Any], None], tensor: Any, patches: Any) -> None:
+    """Triton 3.6 takes int() of a one-element array for a loop bound, which NumPy 2.4 refuses."""
+    patch_tensor(tensor, patches)
+    patches.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
 
 @cache
