@@ -43,7 +43,7 @@ class PoolAllocator(Allocator):
     def available_size(self) -> int:
         return self._ledger.exact_slot_count(self._free_list)
 
-    def free_page_ids(self) -> list[int]:
+    def list_free_pages(self) -> list[int]:
         """Return every free page, for inspection. It reads the device, but does not settle."""
         return self._free_list.page_ids()
 

@@ -35,8 +35,8 @@ class Caller:
 
     def state(self, hybrid):
         return (
-            sorted(hybrid.full_attn_allocator.free_page_ids()),
-            sorted(hybrid.swa_attn_allocator.free_page_ids()),
+            sorted(hybrid.full_attn_allocator.list_free_pages()),
+            sorted(hybrid.swa_attn_allocator.list_free_pages()),
             hybrid.full_to_swa_index_mapping.tolist(),
         )
 

@@ -21,7 +21,7 @@ def test_a_pool_hands_out_whole_pages_and_never_page_zero(make):
     assert pool.alloc(6).tolist() == [3, 4, 5, 6, 7, 8]
     assert pool.alloc(6) is None
     assert pool.alloc(0).tolist() == []
-    assert pool.free_page_ids() == [3]
+    assert pool.list_free_pages() == [3]
 
 
 def test_free_full_frees_on_a_single_pool(make):
@@ -44,7 +44,7 @@ def test_results_survive_the_free_list_wrapping_around(make, page_size):
             pool.free(slots)
         else:
             pool.free_segment(slots, start_pos=0)
-        assert sorted(pool.free_page_ids()) == [1, 2, 3, 4, 5]
+        assert sorted(pool.list_free_pages()) == [1, 2, 3, 4, 5]
     assert all(slots.tolist() == values for slots, values in results)
 
 
@@ -165,7 +165,7 @@ def test_the_all_swa_allocator_frees_on_its_swa_side_only(make, call):
     pure.free_swa(call([1]))
     pure.free_swa_segment(call([2]), start_pos=1)
     pure.free(call([3]))
-    assert pure.swa_attn_allocator.free_page_ids() == [1, 2, 3]
+    assert pure.swa_attn_allocator.list_free_pages() == [1, 2, 3]
     assert pure.full_available_size() == pure.swa_available_size() == 3
     assert pure.translate_loc_from_full_to_swa(call([4, -1])).dtype == torch.int64
 
@@ -176,7 +176,7 @@ def test_an_unchecked_double_free_shows_as_a_duplicate(call, page_size):
     slots = pool.alloc(2 * page_size)
     pool.free(slots)
     pool.free(slots[:1])
-    assert sorted(pool.free_page_ids()) == [1, 1, 2]
+    assert sorted(pool.list_free_pages()) == [1, 1, 2]
 
 
 def test_the_manuals_examples_run():

@@ -30,7 +30,7 @@ def hybrid(call):
 def test_one_settle_covers_many_frees_and_both_pools(hybrid, call):
     hybrid.free(call([2, 3]))
     hybrid.free_swa(call([4]))
-    assert hybrid.swa_attn_allocator.free_page_ids() == [1, 2]
+    assert hybrid.swa_attn_allocator.list_free_pages() == [1, 2]
     assert hybrid.settle_count == 0
     assert hybrid.full_attn_allocator.available_size() == 2
     assert hybrid.swa_available_size() == 4

@@ -54,6 +54,21 @@ def check(state: AllocatorState, command: c.Command) -> None:
         _require(not half_released(state), "an offset pairing is only partly released")
 
 
+def why_not_growable(state: AllocatorState, name: str) -> str | None:
+    run = state.runs[name]
+    if not state.holds(run, len(run.pages) - 1):
+        return "its last page was freed"
+    if state.geometry.hybrid and state.is_offset(run.pages[-1]):
+        return "an offset pairing is never extended"
+    if (
+        state.geometry.hybrid
+        and run.length % state.page_size
+        and state.is_tombstoned(run.pages[-1])
+    ):
+        return "its partly filled page has no peer"
+    return None
+
+
 def half_released(state: AllocatorState) -> set[int]:
     """The full pages that the open group must still release: their peers are in a pending page."""
     if not state.geometry.hybrid:
@@ -91,17 +106,12 @@ def _check_allocation(state: AllocatorState, command: c.Allocation) -> None:
     _require(len({run for run, _ in batch}) == len(batch), "a run is in the batch twice")
     for name, tokens in batch:
         _require(tokens > 0, "a run grows by at least one token")
-        run = state.runs.get(name)
-        if run is None:
+        if name not in state.runs:
             _require(not isinstance(command, c.Decode), f"there is no run {name}")
-            continue
-        _require(not isinstance(command, c.Alloc | c.AllocFull), f"run {name} already exists")
-        _require(state.holds(run, len(run.pages) - 1), f"the last page of {name} was freed")
-        if state.geometry.hybrid:
-            last_page = run.pages[-1]
-            _require(not state.is_offset(last_page), "an offset pairing is never extended")
-            has_room_for_peers = run.length % size == 0 or state.is_aligned(last_page)
-            _require(has_room_for_peers, f"the partly filled page of {name} has no peer")
+        elif isinstance(command, c.Alloc | c.AllocFull):
+            raise Illegal(f"run {name} already exists")
+        elif reason := why_not_growable(state, name):
+            raise Illegal(f"{name} cannot grow: {reason}")
     name, tokens = batch[0]
     if isinstance(command, c.Alloc):
         _require(tokens % size == 0, "alloc takes whole pages")
@@ -132,7 +142,7 @@ def _check_release(state: AllocatorState, command: c.Release) -> None:
 
     if state.geometry.hybrid and command.side is not c.Side.FULL:
         pages = set(state.pages(*spans))
-        if command.side is c.Side.SWA and not command.breaks:
+        if command.side is c.Side.SWA:
             _require(all(state.full.state[page] == HELD for page in pages), "a slot is not held")
         if any(map(state.is_offset, pages)):
             _require(command.shape is c.Shape.SET, "an offset pairing takes set-shaped frees only")

@@ -28,3 +28,14 @@ def write_text(path: Path, text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise CheckError(f"cannot write {path}: {error.strerror}") from error
+
+
+def check_writable(path: Path) -> None:
+    """Fail before the work instead of after it. Creates nothing."""
+    if path.is_dir():
+        raise CheckError(f"cannot write {path}: it is a folder")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir():
+        raise CheckError(f"cannot write in {folder}: it is not a folder")
+    if not os.access(path if path.exists() else folder, os.W_OK):
+        raise CheckError(f"cannot write in {folder}: permission denied")

@@ -25,11 +25,11 @@ class Sync:
 
 def sync_at_caller(operation: str, *, unknown: bool) -> Sync:
     frame = sys._getframe()
-    while frame.f_back is not None and _is_relay(frame):
+    while frame.f_back is not None and is_relay(frame):
         frame = frame.f_back
     code = frame.f_code
     return Sync(operation, code.co_filename, frame.f_lineno, code.co_name, unknown)
 
 
-def _is_relay(frame: FrameType) -> bool:
+def is_relay(frame: FrameType) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(_RELAYS)

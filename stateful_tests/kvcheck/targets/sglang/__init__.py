@@ -1,0 +1,1 @@
+"""Unmodified SGLang as a target: any release, or a checkout, without its dependencies."""

@@ -1,0 +1,1 @@
+"""The allocator layer: its generator, its adapter and its lockstep."""

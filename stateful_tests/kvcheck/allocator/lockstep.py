@@ -1,0 +1,146 @@
+"""The lockstep of the allocator layer."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from kvcheck.allocator.adapter import AllocatorAdapter, AllocatorEngine, methods_of
+from kvcheck.allocator.settles import SettleBudget
+from kvcheck.allocator.situations import situation
+from kvcheck.configuration import Setup
+from kvcheck.errors import CheckError
+from kvcheck.failures import Situation
+from kvcheck.journal import Journal
+from kvcheck.lockstep import Lockstep
+from kvcheck.monitor import Monitor
+from kvoracle import AllocatorOracle, Illegal, Violation, legality, properties
+from kvoracle import commands as c
+
+_RESULTS_WATCHED = 16  # The latest allocations, re-read after every step.
+
+
+class AllocatorLockstep(Lockstep):
+    def __init__(
+        self, engine: AllocatorEngine, setup: Setup, monitor: Monitor, journal: Journal
+    ) -> None:
+        super().__init__(setup, monitor, journal)
+        self.engine = engine
+        self.oracle = AllocatorOracle(setup.geometry)
+        self._adapter = AllocatorAdapter(engine, self.oracle, monitor)
+        self._settles = SettleBudget(self.oracle)
+        self._results: deque[tuple[int, Tensor, list[int]]] = deque(maxlen=_RESULTS_WATCHED)
+        self._mapping_address = self._adapter.snapshot()[1]
+        variant, page_size = setup.geometry.variant, setup.geometry.page_size
+        self._missing_methods = {
+            kind: engine.lacks(kind)
+            for kind in c.ALLOCATOR_COMMANDS
+            if legality.applies(kind, variant, page_size)
+        }
+
+    def offers(self, kind: type[c.Command]) -> bool:
+        return self._missing_methods.get(kind) == []
+
+    def unchecked_operations(self) -> set[str]:
+        if not (self.offers(c.Alloc) or self.offers(c.Extend)):
+            raise CheckError(f"{type(self.engine.allocator).__name__} has no way to allocate here")
+        return {method for missing in self._missing_methods.values() for method in missing}
+
+    def check(self, command: c.Command) -> None:
+        if missing := self._missing_methods.get(type(command)):
+            raise Illegal(f"this target has no {missing[0]}")
+        if isinstance(command, c.Release) and command.breaks and not self.engine.contracts:
+            raise Illegal("this target checks no contracts")
+        self.oracle.check(command)
+
+    def situation(self, command: c.Command) -> Situation:
+        return situation(self.oracle, command)
+
+    def operation(self, command: c.Command) -> str:
+        return methods_of(type(command))[0]
+
+    def _run(self, command: c.Command) -> Iterator[Violation]:
+        if isinstance(command, c.Release) and command.breaks:
+            self._run_breach(command)
+            return
+        settles, launches = self.engine.settle_count(), self.monitor.watch.launches
+        try:
+            returned = self._adapter.perform(command)
+        finally:
+            settles = self._excuse_settles(self.engine.settle_count() - settles)
+        self._judge_contracts({})
+        if settles > self._settles.allows(command):
+            allowed = "one" if self._settles.allows(command) else "none"
+            yield properties.SyncNeedlessSettle([("settles", allowed, settles)])
+
+        result = returned.tolist() if isinstance(returned, Tensor) else returned
+        self._judge_tensors(command, returned, result)
+        snapshot, mapping_address = self._adapter.snapshot()
+        if mapping_address != self._mapping_address:
+            raise properties.MappingReplaced([("storage", "the original", "another")])
+        try:
+            self.oracle.step(command, result, snapshot)
+        except properties.RefusalNeedless as waste:
+            yield waste
+        self._settles.update(command, settles > 0)
+
+        refused = returned is None and isinstance(command, c.Allocation | c.Pair)
+        if refused and (launched := self.monitor.watch.launches - launches):
+            yield properties.RefusalLaunched([("launches", 0, launched)])
+
+    def _run_breach(self, command: c.Release) -> None:
+        """Nothing is specified after a broken contract, so this is a sequence's last step."""
+        assert self.engine.contracts is not None
+        self.ended = self.engine.contracts.expects_breach = True
+        logging.disable(logging.WARNING)  # A guard logs, and here that is no news.
+        try:
+            with suppress(properties.CrashException):  # Judged by what fired before it.
+                self._adapter.perform(command)
+            self._excuse_settles(0)
+            self._judge_contracts(legality.offenders(self.oracle, command))
+        finally:
+            logging.disable(logging.NOTSET)
+
+    def _judge_contracts(self, offenders: dict[str, list[bool]]) -> None:
+        if self.engine.contracts is None:
+            return
+        firings = self.engine.contracts.take_firings()
+        for contract, offends in offenders.items():
+            if not any(firing.contract == contract and firing.enforced for firing in firings):
+                raise properties.ContractMissed([(contract, _fired(offends), "silent")])
+        due = dict(offenders)
+        for contract, offends, _ in firings:
+            if (expected := due.pop(contract, None)) != offends:
+                row = contract, _fired(expected) if expected else "silent", _fired(offends)
+                raise properties.ContractMisfired([row])
+
+    def _excuse_settles(self, settle_count: int) -> int:
+        """Take the waits that the allocator owns up to out of the syncs, to be judged apart."""
+        syncs = self.monitor.syncs
+        if self.engine.may_sync:
+            syncs.clear()
+        for wait in [s for s in syncs if s[1].operation == "Event.synchronize"][:settle_count]:
+            syncs.remove(wait)
+        self.monitor.settle_count += settle_count
+        return settle_count
+
+    def _judge_tensors(self, command: c.Command, returned: Any, result: Any) -> None:
+        """What the caller passed, and what it was given, are its own."""
+        for argument in self._adapter.arguments:
+            if (now := argument.tensor.tolist()) != argument.slots:
+                raise properties.ArgumentRewritten([("slots passed", argument.slots, now)])
+            if argument.overwritten:
+                argument.tensor.zero_()
+        for step, tensor, slots in self._results:
+            if (now := tensor.tolist()) != slots:
+                raise properties.ResultRewritten([(f"result of step {step}", slots, now)])
+        if isinstance(returned, Tensor) and isinstance(command, c.Allocation | c.Pair):
+            self._results.append((len(self.steps), returned, result))
+
+
+def _fired(offends: list[bool]) -> str:
+    indexes = [index for index, flag in enumerate(offends) if flag]
+    return f"fired for {indexes} of {len(offends)} slots"

@@ -1,0 +1,39 @@
+"""The circumstances of a command that may send an allocator down another path."""
+
+from kvcheck.failures import Situation
+from kvoracle import commands as c
+from kvoracle.pool import PENDING
+from kvoracle.state import AllocatorState
+
+
+def situation(state: AllocatorState, command: c.Command) -> Situation:
+    facts = set()
+    if isinstance(command, c.Release):
+        if state.in_group:
+            facts.add("in a group")
+        if command.breaks:
+            facts.add(f"breaking {command.breaks}")
+        if state.page_size > 1:
+            pages = set(state.pages(*command.spans))
+            if _names_part_of_a_page(state, command.spans):
+                facts.add("on part of a page")
+            if any(map(state.is_offset, pages)):
+                facts.add("on an offset pairing")
+    elif isinstance(command, c.EndGroup):
+        for pool in {state.full, state.swa}:
+            if (pool.state >= PENDING).any():
+                facts.add(f"with {pool.label} pages pending")
+    else:
+        for pool, demand in zip((state.full, state.swa), state.demand(command), strict=True):
+            if demand and demand > pool.free_count():
+                facts.add(f"with the {pool.label} pool short")
+    if getattr(command, "indices", None) is c.Indices.VIEW:
+        facts.add("through an int32 view")
+    return frozenset(facts)
+
+
+def _names_part_of_a_page(state: AllocatorState, spans: tuple[c.Span, ...]) -> bool:
+    size = state.page_size
+    named = {(run, position) for run, start, stop in spans for position in range(start, stop)}
+    pages = {(span.run, index) for span in spans for index in state.page_indexes(span)}
+    return len(named) < sum(min(size, state.length(run) - index * size) for run, index in pages)

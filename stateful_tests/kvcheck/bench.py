@@ -1,0 +1,83 @@
+"""A loaded target, ready to start sequences on."""
+
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from kvcheck.configuration import Configuration, Options, Setup
+from kvcheck.errors import CheckError
+from kvcheck.journal import Journal
+from kvcheck.layers import LAYERS
+from kvcheck.lockstep import Lockstep
+from kvcheck.monitor import Monitor
+from kvcheck.targets.base import Target
+from kvoracle import Variant
+
+
+class Selection(NamedTuple):
+    """The part of a target to check. What is left out means all that it has."""
+
+    layer: str | None = None
+    variant: Variant | None = None
+    page_sizes: tuple[int, ...] = ()
+    options: Options = ()
+
+
+class Bench:
+    def __init__(self, target: Target, journal: Journal | None = None) -> None:
+        self.target = target
+        self.journal = journal or Journal()
+        self.monitor = Monitor(target.device)
+
+    def start(self, setup: Setup) -> Lockstep:
+        engine = self.monitor.build(self.target.name, self.target.build, setup)
+        return LAYERS[setup.layer].lockstep(engine, setup, self.monitor, self.journal)
+
+    def configurations(self, selection: Selection) -> list[Configuration]:
+        target, chosen = self.target, self._checked(selection.options)
+        found: list[Configuration] = []
+        reasons: dict[int, str] = {}
+        for shape in product(
+            [selection.layer] if selection.layer else target.layers,
+            [selection.variant] if selection.variant else Variant,
+            sorted(set(selection.page_sizes)) or target.page_sizes,
+        ):
+            if reason := self._why_unsupported(*shape):
+                reasons.setdefault(shape[2], reason)
+                continue
+            searched = target.searched_options(*shape) | {n: (v,) for n, v in chosen.items()}
+            for values in product(*searched.values()):
+                found.append(Configuration(*shape, tuple(zip(searched, values, strict=True))))
+        for page_size in selection.page_sizes:
+            if all(configuration.page_size != page_size for configuration in found):
+                reason = reasons[page_size]
+                raise CheckError(f"cannot check {target.name} at page size {page_size}: {reason}")
+        if not found:
+            raise CheckError(f"cannot check {target.name}: {next(iter(reasons.values()))}")
+        breakers = [replace(c, breaks_contracts=True) for c in found if target.checks_contracts(c)]
+        return found + breakers
+
+    def adopt(self, setup: Setup, overrides: Options = ()) -> tuple[Setup, Options]:
+        """A trace's setup as this target can run it, and the options that it had to drop."""
+        shape = setup.layer, setup.geometry.variant, setup.geometry.page_size
+        if reason := self._why_unsupported(*shape):
+            raise CheckError(f"{self.target.name} cannot run this trace: {reason}")
+        options = {name: values[0] for name, values in self.target.searched_options(*shape).items()}
+        dropped = []
+        for name, value in setup.options:
+            try:
+                options[name] = self.target.check_option(name, value)
+            except CheckError:
+                dropped.append((name, value))
+        options |= self._checked(overrides)
+        return replace(setup, options=tuple(options.items())), tuple(dropped)
+
+    def _checked(self, options: Options) -> dict[str, str]:
+        return {name: self.target.check_option(name, value) for name, value in options}
+
+    def _why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
+        if layer not in self.target.layers:
+            return f"kvcheck does not drive its {layer} layer"
+        if variant is Variant.PURE_SWA and page_size != 1:
+            return "the pure-swa variant has page size 1"
+        return self.target.why_unsupported(layer, variant, page_size)

@@ -1,0 +1,115 @@
+"""Findings and reports as a person reads them. Plain text, so that they paste anywhere."""
+
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from kvcheck.failures import Failure
+from kvcheck.findings import Finding
+from kvcheck.report import Report
+from kvcheck.syntax import format_command
+
+_ROWS_SHOWN = 8
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def format_findings(report: Report) -> str:
+    """Each in full, but for those that repeat an earlier one on another variant or page size."""
+    first_by_title: dict[str, Finding] = {}
+    for finding in report.sorted_findings():
+        first_by_title.setdefault(_title(finding.failure), finding)
+    shown = first_by_title.values()
+    return "".join(f"{format_finding(f, report.target, report.device)}\n" for f in shown)
+
+
+def format_finding(finding: Finding, target_name: str, device: str) -> str:
+    failure = finding.failure
+    violation, setup = failure.violation, failure.trace.setup
+    geometry = setup.geometry
+    facts = [geometry.variant, f"page size {geometry.page_size}", counted(geometry.pages, "page")]
+    facts += [counted(geometry.swa_pages, "SWA page")] if geometry.hybrid else []
+    facts += [f"{name}={value}" for name, value in setup.options]
+    others = sorted(finding.page_sizes - {geometry.page_size})
+
+    lines = [", ".join(facts) + (f" (also at page size {_listed(others)})" if others else ""), ""]
+    lines += [f"{n}. {format_command(step)}" for n, step in enumerate(failure.trace.steps, 1)]
+    lines += ["", violation.sentence]
+    lines += _table([("", "expected", "actual"), *violation.differences[:_ROWS_SHOWN]])
+    if (hidden := len(violation.differences) - _ROWS_SHOWN) > 0:
+        lines.append(f"  and {hidden} more")
+    if finding.trace_path is not None:
+        lines += ["", finding.replay_command(target_name, device)]
+    body = textwrap.indent("\n".join(lines), "  ")
+    return printable(f"{violation.category.upper()}: {_title(failure)}\n{body}\n")
+
+
+def format_summary(report: Report) -> str:
+    lines = []
+    for name, value in report.details.items():
+        if value:
+            lines.append(f"{name.capitalize()}: {_listed(value) if type(value) is list else value}")
+    steps_by_option: dict[str, int] = defaultdict(int)
+    for configuration, steps in report.steps_by_configuration.items():
+        for name, value in configuration.options:
+            steps_by_option[f"{name}={value}"] += steps
+    if steps_by_option:
+        shares = (f"{option} {steps:,}" for option, steps in sorted(steps_by_option.items()))
+        lines.append(f"Steps by option: {'; '.join(shares)}")
+    lines += _unchecked(report)
+    if unreached := [c for c, steps in report.steps_by_configuration.items() if not steps]:
+        total = len(report.steps_by_configuration)
+        lines.append(f"Not reached within the budget: {len(unreached)} of {total} configurations")
+    if left_out := report.left_out_commands():
+        verbs = _listed(sorted({entry["command"] for entry in left_out}))
+        lines.append(f"Left out after failing, in those situations only: {verbs}")
+    lines = [textwrap.fill(line, 100, subsequent_indent="    ") for line in lines]
+
+    if report.findings:
+        rows = [("category", "variant", "page size", "steps", "finding")]
+        for finding in report.sorted_findings():
+            failure, sizes = finding.failure, _listed(sorted(finding.page_sizes))
+            variant, length = failure.trace.setup.geometry.variant, str(len(failure.trace.steps))
+            rows.append((failure.violation.category, variant, sizes, length, _title(failure)))
+        lines += ["", *_table(rows), ""]
+    outcome = counted(len(report.findings), "finding") if report.findings else "no finding"
+    device = "an emulated GPU" if report.device == "cpu" else "the GPU"
+    lines.append(
+        f"{'Interrupted. ' if report.interrupted else ''}{report.target} on {device}: {outcome} in "
+        f"{counted(report.steps, 'step')}, {report.seconds:.1f} s, seed {report.seed}"
+        + (f", {counted(report.settles, 'settle')}" if report.settles else "")
+    )
+    return printable("\n".join(lines))
+
+
+def printable(text: str) -> str:
+    """Text from a target or a file must not drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _title(failure: Failure) -> str:
+    circumstances = sorted(failure.situation) if failure.ends_sequence else []
+    return _listed([f"{failure.violation.name} in {failure.operation}", *circumstances])
+
+
+def _unchecked(report: Report) -> list[str]:
+    operations = defaultdict(list)
+    for entry in report.unchecked_operations():
+        operations[entry["variant"], _listed(entry["page_sizes"])].append(entry["operation"])
+    return [
+        f"Not checked, as the target lacks them ({variant}, page size {sizes}): {_listed(names)}"
+        for (variant, sizes), names in operations.items()
+    ]
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

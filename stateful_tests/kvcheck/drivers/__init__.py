@@ -1,0 +1,1 @@
+"""Drivers only choose commands. All of them go through the same lockstep step."""

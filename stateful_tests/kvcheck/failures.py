@@ -1,0 +1,62 @@
+"""A violation together with the sequence that led to it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvcheck.trace import Trace
+from kvoracle import Violation, properties
+from kvoracle.properties import Category
+
+Situation = frozenset[str]
+"""The circumstances of a command, in the oracle's terms, such as "in a group"."""
+
+
+class Exclusion(NamedTuple):
+    """Commands that the search leaves out, because they are known to end a sequence."""
+
+    verb: str
+    situation: Situation
+
+
+class Symptom(NamedTuple):
+    """What stays the same while a failure is shrunk."""
+
+    property: str
+    operation: str
+    sites: frozenset[str]  # The lines of the target's code, for a sync or an exception.
+
+
+@dataclass(frozen=True)
+class Failure:
+    trace: Trace  # Its last step is the one that failed.
+    violation: Violation
+    operation: str
+    situation: Situation
+
+    @property
+    def ends_sequence(self) -> bool:
+        return ends_sequence(self.violation)
+
+    @property
+    def symptom(self) -> Symptom:
+        violation = self.violation
+        located = (
+            violation.category is Category.SYNC or type(violation) is properties.CrashException
+        )
+        sites = {row.subject for row in violation.differences} if located else set()
+        return Symptom(violation.name, self.operation, frozenset(sites))
+
+    @property
+    def exclusion(self) -> Exclusion:
+        return Exclusion(self.trace.steps[-1].verb, self.situation)
+
+    def explains(self, other: "Failure") -> bool:
+        """Whether `other` is this same fault, met in these circumstances or in more."""
+        ours, theirs = self.symptom, other.symptom
+        same = ours[:2] == theirs[:2] and ours.sites >= theirs.sites
+        return same and (not self.ends_sequence or self.situation <= other.situation)
+
+
+def ends_sequence(violation: Violation) -> bool:
+    """After a wait or a waste the target still agrees with the oracle, so checking can go on."""
+    return violation.category not in (Category.SYNC, Category.WASTE)

@@ -1,0 +1,49 @@
+"""Distinct faults: which failures are the same one, and where each is saved."""
+
+import hashlib
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvcheck.failures import Failure
+from kvcheck.files import write_text
+from kvcheck.trace import format_trace
+from kvoracle.properties import Category
+
+
+@dataclass
+class Finding:
+    failure: Failure  # Shrunk, as far as there was time to.
+    page_sizes: set[int] = field(default_factory=set)  # All at which it showed.
+    trace_path: Path | None = None
+
+    def __post_init__(self) -> None:
+        self.page_sizes.add(self.failure.trace.setup.geometry.page_size)
+
+    def covers(self, failure: Failure) -> bool:
+        return _code_path(self.failure) == _code_path(failure) and self.failure.explains(failure)
+
+    def save(self, folder: Path, target_name: str) -> None:
+        failure = self.failure
+        violation, geometry = failure.violation, failure.trace.setup.geometry
+        comments = [f"Found in {target_name}, in {failure.operation}.", str(violation)]
+        text = format_trace(failure.trace, violation.name, comments)
+        # Named by content too, so that no run overwrites another's trace.
+        digest = hashlib.sha256(text.encode()).hexdigest()[:6]
+        stem = f"{violation.name}-{failure.operation}-{geometry.variant}-p{geometry.page_size}"
+        self.trace_path = folder / f"{stem}-{digest}.trace"
+        write_text(self.trace_path, text)
+
+    def replay_command(self, target_name: str, device: str) -> str:
+        words = ["kvcheck", "replay", str(self.trace_path), target_name]
+        if words[2].startswith("-"):  # Or it would be read as an option.
+            words[2] = f"./{words[2]}"
+        return shlex.join(words if device == "cpu" else [*words, "--device", device])
+
+
+def _code_path(failure: Failure) -> tuple[object, ...]:
+    """Engines run other code at page size 1 than above it, so those findings are kept apart."""
+    setup = failure.trace.setup
+    if failure.violation.category is Category.WASTE:
+        return (setup.layer,)
+    return setup.layer, setup.geometry.variant, setup.geometry.page_size > 1

@@ -1,0 +1,31 @@
+"""What a layer's generator offers to the drivers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from string import ascii_lowercase
+from typing import NamedTuple
+
+from kvcheck.picks import Picks
+from kvoracle.commands import Command
+
+
+class Move(NamedTuple):
+    weight: int
+    propose: Callable[[Picks], Command | None]  # None where the state has nothing to act on.
+    optional: bool = True  # Whether a sequence gets anywhere without it.
+
+
+class Generator(ABC):
+    @abstractmethod
+    def moves(self) -> list[Move]:
+        """What a legal caller does."""
+
+    def propose_breach(self, picks: Picks) -> Command | None:
+        """A call that may break one contract."""
+        return None
+
+
+def name_for(number: int) -> str:
+    """a to z, then a1 to z1, and so on."""
+    lap, letter = divmod(number, len(ascii_lowercase))
+    return f"{ascii_lowercase[letter]}{lap or ''}"

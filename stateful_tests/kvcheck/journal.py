@@ -1,0 +1,86 @@
+"""The current sequence, written where the parent can read it after a worker has died."""
+
+import mmap
+import pickle
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kvcheck.configuration import Setup
+from kvcheck.failures import Situation
+from kvcheck.trace import Trace
+from kvoracle.commands import Command
+
+_HEADER = struct.Struct("qq?")  # Steps ever begun, end of the entries, whether a step is running.
+_CAPACITY = 1 << 26  # Sparse: only what is written takes room.
+
+
+class Journal:
+    """Counts steps and keeps nothing: enough where no parent is watching."""
+
+    def __init__(self) -> None:
+        self.step_count = 0
+
+    def begin(self, setup: Setup) -> None:
+        """A new sequence begins."""
+
+    def record(self, command: Command, operation: str, situation: Situation) -> None:
+        """The command is about to run."""
+        self.step_count += 1
+
+    def done(self) -> None:
+        """It has run, and has been judged."""
+
+
+class Interrupted(NamedTuple):
+    """The sequence whose last step never finished."""
+
+    trace: Trace
+    operation: str
+    situation: Situation
+
+
+class SharedJournal(Journal):
+    """In a memory-mapped file, so that writing costs no system call and outlives a segfault."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("a+b") as file:
+            file.truncate(_CAPACITY)
+            self._memory = mmap.mmap(file.fileno(), _CAPACITY)
+        self.step_count, self._end, _ = _HEADER.unpack_from(self._memory)
+
+    def begin(self, setup: Setup) -> None:
+        self._end = _HEADER.size
+        self._append(setup)
+        self.done()
+
+    def record(self, command: Command, operation: str, situation: Situation) -> None:
+        self.step_count += 1
+        self._append((command, operation, situation))
+        _HEADER.pack_into(self._memory, 0, self.step_count, self._end, True)
+
+    def done(self) -> None:
+        _HEADER.pack_into(self._memory, 0, self.step_count, self._end, False)
+
+    def progress(self) -> tuple[int, bool]:
+        """For the parent: the steps begun so far, and whether one is running."""
+        step_count, _, running = _HEADER.unpack_from(self._memory)
+        return step_count, running
+
+    def take_interrupted(self) -> Interrupted | None:
+        """For the parent, once the worker is gone. None if it did not go during a step."""
+        self.step_count, self._end, running = _HEADER.unpack_from(self._memory)
+        self.done()
+        if not running:
+            return None
+        self._memory.seek(_HEADER.size)
+        setup, entries = pickle.load(self._memory), []
+        while self._memory.tell() < self._end:
+            entries.append(pickle.load(self._memory))
+        _, operation, situation = entries[-1]
+        return Interrupted(Trace(setup, tuple(entry[0] for entry in entries)), operation, situation)
+
+    def _append(self, entry: Any) -> None:
+        data = pickle.dumps(entry)
+        self._memory[self._end : self._end + len(data)] = data
+        self._end += len(data)

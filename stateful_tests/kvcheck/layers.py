@@ -1,0 +1,33 @@
+"""The layers that can be checked. The drivers know a layer only through this table."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kvcheck.allocator import generator as allocator_generator
+from kvcheck.allocator import simplify as allocator_simplify
+from kvcheck.allocator.lockstep import AllocatorLockstep
+from kvcheck.configuration import Configuration, Setup
+from kvcheck.generator import Generator
+from kvcheck.journal import Journal
+from kvcheck.lockstep import Lockstep
+from kvcheck.monitor import Monitor
+from kvcheck.picks import Picks
+from kvoracle import Geometry
+from kvoracle.commands import Command
+
+
+class Layer(NamedTuple):
+    lockstep: Callable[[Any, Setup, Monitor, Journal], Lockstep]
+    generator: Callable[[Any], Generator]  # Takes this layer's lockstep.
+    draw_geometry: Callable[[Configuration, Picks], Geometry]
+    plainer_commands: Callable[[Command], list[Command]]
+
+
+LAYERS = {
+    "allocator": Layer(
+        AllocatorLockstep,
+        lambda step: allocator_generator.AllocatorGenerator(step.oracle, step.offers),
+        allocator_generator.draw_geometry,
+        allocator_simplify.plainer_commands,
+    ),
+}

@@ -1,0 +1,61 @@
+"""The one way into a target's code: under the sync watch, with its exceptions caught."""
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kvcheck.errors import CheckError
+from kvcheck.sync import Sync, SyncWatch
+from kvcheck.sync.records import is_relay
+from kvoracle.properties import CrashException
+
+
+class Monitor:
+    def __init__(self, device: str) -> None:
+        self.watch = SyncWatch(emulate=device == "cpu")
+        self.operation = ""  # The target's method that was called last.
+        self.settle_count = 0  # Waits that the target owned up to, in all sequences.
+        self.syncs: list[tuple[str, Sync]] = []  # Each with the method in which it happened.
+
+    def call(self, operation: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.operation = operation
+        try:
+            with self.watch:
+                return function(*args, **kwargs)
+        except CheckError:
+            raise
+        except Exception as error:
+            raise CrashException([(_raised_at(error), "no exception", one_line(error))]) from error
+        finally:
+            if self.watch.syncs:
+                self.syncs += [(operation, sync) for sync in self.watch.syncs]
+                self.watch.syncs.clear()
+
+    def build(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Start-up may wait for the device, and if it fails there is nothing to check."""
+        try:
+            return self.call("", function, *args)
+        except CrashException as crash:
+            where, _, error = crash.differences[0]
+            raise CheckError(f"cannot build {what}: {error} (at {where})") from crash.__cause__
+        finally:
+            self.syncs.clear()
+
+
+def location(file: str, line: int) -> str:
+    """Short, and the same on every machine."""
+    return f"{'/'.join(Path(file).parts[-2:])}:{line}"
+
+
+def _raised_at(error: Exception) -> str:
+    """The innermost line that is the target's own."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [(frame, line) for frame, line in frames if not is_relay(frame)]
+    frame, line = (own or frames)[-1]
+    return f"{location(frame.f_code.co_filename, line)} in {frame.f_code.co_name}"
+
+
+def one_line(error: BaseException) -> str:
+    message = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,0 +1,186 @@
+"""Shrinks a failure, whichever driver found it.
+
+Each candidate is replayed without the steps that an edit has made illegal, and kept if it fails
+in the same way and is smaller.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import MISSING, fields, replace
+from itertools import count, product
+from typing import Any
+
+from kvcheck.failures import Failure
+from kvcheck.generator import name_for
+from kvcheck.layers import LAYERS
+from kvcheck.trace import Trace, format_trace
+from kvoracle import Geometry
+from kvoracle.commands import Command, Span
+
+Attempt = Callable[[Trace], list[Failure]]
+
+_SHORT = 12  # The passes that try many candidates for each step wait until a trace is this short.
+
+
+class Reducer:
+    def __init__(self, failure: Failure, attempt: Attempt, attempt_limit: int = 3000) -> None:
+        self.best = failure  # Always a real failure, so an interrupted reduction loses nothing.
+        self._attempt = attempt
+        self._attempt_limit = attempt_limit
+        self._tried: set[Trace] = set()
+
+    def reduce(self) -> Failure:
+        passes = [self._simplify_steps, self._shrink_pools, self._cut_with_pools, self._merge_runs]
+        self._cut_steps()
+        while any(self._first_that_works(candidates()) for candidates in passes):
+            self._cut_steps()
+        self._rename()
+        return self.best
+
+    def _cut_steps(self) -> None:
+        width = max(1, len(self.best.trace.steps) // 2)
+        while width:
+            start = 0
+            while start < len(steps := self.best.trace.steps) - 1:
+                rest = steps[min(start + width, len(steps) - 1) :]
+                if not self._try(replace(self.best.trace, steps=steps[:start] + rest)):
+                    start += width
+            width //= 2
+
+    def _simplify_steps(self) -> Iterator[Trace]:
+        trace = self.best.trace
+        plainer = LAYERS[trace.setup.layer].plainer_commands
+        for index, command in reversed(list(enumerate(trace.steps))):
+            for simpler in _simpler_commands(command, trace.setup.geometry.page_size):
+                yield _with_step(trace, index, simpler)
+            for other in plainer(command):
+                yield _with_step(trace, index, other)
+
+    def _shrink_pools(self) -> Iterator[Trace]:
+        for geometry in _smaller_geometries(self.best.trace.setup.geometry):
+            yield _with_geometry(self.best.trace, geometry)
+
+    def _cut_with_pools(self) -> Iterator[Trace]:
+        """A step that only fills a pool can go, or shrink, if the pool shrinks with it."""
+        trace = self.best.trace
+        if len(trace.steps) > _SHORT or not any("pool" in fact for fact in self.best.situation):
+            return
+        geometry = trace.setup.geometry
+        for index, command in enumerate(trace.steps[:-1]):
+            edits = [replace(trace, steps=trace.steps[:index] + trace.steps[index + 1 :])]
+            simpler = _simpler_commands(command, geometry.page_size)
+            edits += [_with_step(trace, index, other) for other in simpler]
+            for edit, smaller in product(edits, _smaller_geometries(geometry)):
+                yield _with_geometry(edit, smaller)
+
+    def _merge_runs(self) -> Iterator[Trace]:
+        """Use one run for another from some step on, so that the other's steps can go."""
+        trace = self.best.trace
+        if len(trace.steps) > _SHORT:
+            return
+        names = _names(trace)
+        for old, new, index in product(names, names, range(1, len(trace.steps))):
+            if old != new:
+                before = tuple(step for step in trace.steps[:index] if old not in _names_in(step))
+                after = tuple(_renamed(step, {old: new}) for step in trace.steps[index:])
+                yield replace(trace, steps=before + after)
+
+    def _rename(self) -> None:
+        trace = self.best.trace
+        names = dict(zip(_names(trace), map(name_for, count()), strict=False))
+        if any(old != new for old, new in names.items()):
+            steps = tuple(_renamed(step, names) for step in trace.steps)
+            self.best = self._same_failure(replace(trace, steps=steps)) or self.best
+
+    def _first_that_works(self, candidates: Iterator[Trace]) -> bool:
+        return any(map(self._try, candidates))
+
+    def _try(self, candidate: Trace) -> bool:
+        if candidate in self._tried or len(self._tried) >= self._attempt_limit:
+            return False
+        self._tried.add(candidate)
+        failure = self._same_failure(candidate)
+        if failure is None or _size(failure.trace) >= _size(self.best.trace):
+            return False
+        self.best = failure
+        return True
+
+    def _same_failure(self, candidate: Trace) -> Failure | None:
+        # Circumstances may fall away but not change, or one fault could slip into another.
+        return next((f for f in self._attempt(candidate) if f.explains(self.best)), None)
+
+
+def _size(trace: Trace) -> tuple[int, int, int]:
+    text = format_trace(trace)
+    numbers = re.findall(r"(?<![a-z])[0-9]+", text)
+    return len(trace.steps), len(text.split()), sum(map(int, numbers))
+
+
+def _simpler_commands(command: Command, page_size: int) -> Iterator[Command]:
+    for field in fields(command):
+        value = getattr(command, field.name)
+        values = list(_simpler_values(value, page_size))
+        if field.default is not MISSING and value != field.default:
+            values.insert(0, field.default)
+        for simpler in values:
+            yield replace(command, **{field.name: simpler})
+
+
+def _simpler_values(value: Any, page_size: int) -> Iterator[Any]:
+    if isinstance(value, int):
+        lower = {0, 1, 2, page_size, value % page_size, value // 2, value - page_size, value - 1}
+        yield from sorted(number for number in lower if 0 <= number < value)
+    elif isinstance(value, tuple):
+        is_record = hasattr(value, "_fields")
+        if isinstance(value, Span):
+            for start in _simpler_values(value.start, page_size):
+                yield Span(value.run, start, start + value.stop - value.start)
+        if not is_record:
+            yield from ((item,) for item in value if len(value) > 2)
+            yield from (value[:index] + value[index + 1 :] for index in range(len(value)))
+        for index, item in enumerate(value):
+            for simpler in _simpler_values(item, page_size):
+                items = (*value[:index], simpler, *value[index + 1 :])
+                yield type(value)(*items) if is_record else items
+
+
+def _smaller_geometries(geometry: Geometry) -> Iterator[Geometry]:
+    """The smallest first: both pools cut alike, or either alone."""
+    pages, swa_pages = geometry.pages, geometry.swa_pages
+    largest = max(pages, swa_pages)
+    cuts = {pages - 1, swa_pages - 1, largest // 2, *range(1, 7)}
+    for cut in sorted((cut for cut in cuts if cut > 0), reverse=True):
+        for full_cut, swa_cut in ((cut, cut), (cut, 0), (0, cut)):
+            if full_cut < pages and (not swa_cut or swa_cut < swa_pages):
+                yield replace(geometry, pages=pages - full_cut, swa_pages=swa_pages - swa_cut)
+
+
+def _with_step(trace: Trace, index: int, command: Command) -> Trace:
+    return replace(trace, steps=(*trace.steps[:index], command, *trace.steps[index + 1 :]))
+
+
+def _with_geometry(trace: Trace, geometry: Geometry) -> Trace:
+    return replace(trace, setup=replace(trace.setup, geometry=geometry))
+
+
+def _names(trace: Trace) -> list[str]:
+    """In order of first use."""
+    return list(dict.fromkeys(name for step in trace.steps for name in _names_in(step)))
+
+
+def _names_in(value: Any) -> list[str]:
+    if isinstance(value, Command):
+        value = tuple(getattr(value, f.name) for f in fields(value) if f.default is MISSING)
+    if isinstance(value, tuple):
+        return [name for item in value for name in _names_in(item)]
+    return [value] if type(value) is str else []
+
+
+def _renamed(value: Any, names: dict[str, str]) -> Any:
+    if isinstance(value, Command):
+        required = [field.name for field in fields(value) if field.default is MISSING]
+        return replace(value, **{name: _renamed(getattr(value, name), names) for name in required})
+    if isinstance(value, tuple):
+        items = [_renamed(item, names) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return names.get(value, value) if type(value) is str else value

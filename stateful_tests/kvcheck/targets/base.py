@@ -1,0 +1,67 @@
+"""What the checker needs to know of a target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from kvcheck.configuration import Configuration, Setup
+from kvcheck.errors import CheckError
+from kvcheck.syntax import suggestion
+from kvoracle import Variant
+
+BOOLEAN = ("false", "true")
+
+
+class Target(ABC):
+    """Builds engines. It is always asked for "cuda": without a GPU, the watch emulates one."""
+
+    layers: tuple[str, ...] = ("allocator",)
+    page_sizes: tuple[int, ...] = (1, 2, 3, 4, 16)  # Searched unless others are asked for.
+    option_values: Mapping[str, tuple[str, ...]] = {}
+    waste_fails = False
+
+    def __init__(self, name: str, device: str) -> None:
+        self.name = name
+        self.device = device
+
+    @abstractmethod
+    def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
+        """None if the target has such an engine."""
+
+    @abstractmethod
+    def build(self, setup: Setup) -> Any:
+        """A new engine of the setup's layer. Called under the sync watch."""
+
+    def searched_options(
+        self, layer: str, variant: Variant, page_size: int
+    ) -> dict[str, tuple[str, ...]]:
+        """The options that apply, each with the values to search unless one is chosen."""
+        return {}
+
+    def check_option(self, name: str, value: str) -> str:
+        """The value as the target spells it."""
+        if name not in self.option_values:
+            known = ", ".join(self.option_values)
+            hint = suggestion(name, self.option_values) or f" (it has: {known})"
+            raise CheckError(f"{self.name} has no option {name!r}{hint}")
+        values = self.option_values[name]
+        spelling = value.lower()
+        if values == BOOLEAN:
+            spelling = {"0": "false", "no": "false", "1": "true", "yes": "true"}.get(
+                spelling, spelling
+            )
+        if spelling not in values:
+            raise CheckError(f"option {name} must be one of {', '.join(values)}, not {value!r}")
+        return spelling
+
+    def checks_contracts(self, configuration: Configuration) -> bool:
+        """Whether its engines report broken contracts, so that breaking them is a fair test."""
+        return False
+
+    def step_cost(self, configuration: Configuration) -> float:
+        """How slow a step is, against 1 for most. The search shares out its steps by this."""
+        return 1.0
+
+    def details(self) -> dict[str, Any]:
+        """For the report: whatever a reader must know to judge what was really run."""
+        return {}

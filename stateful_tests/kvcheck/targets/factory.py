@@ -1,0 +1,73 @@
+"""`package.module:factory`: a function of the user's that builds an allocator."""
+
+import inspect
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from kvcheck.allocator.adapter import AllocatorEngine
+from kvcheck.configuration import Setup
+from kvcheck.errors import CheckError
+from kvcheck.monitor import Monitor, one_line
+from kvcheck.targets.base import Target
+from kvcheck.targets.sglang.allocators import free_pages as sglang_free_pages
+from kvoracle import Geometry, Variant
+
+_ARGUMENTS = ("variant", "size", "size_swa", "page_size", "device")
+
+
+class Factory(Target):
+    def __init__(self, name: str, device: str) -> None:
+        super().__init__(name, device)
+        sys.path.insert(0, str(Path.cwd()))
+        try:
+            self._factory = pkgutil.resolve_name(name)
+            self._signature = inspect.signature(self._factory)
+        except Exception as error:
+            raise CheckError(f"cannot load {name}: {one_line(error)}") from error
+        self._require(f"{name} must take the arguments {', '.join(_ARGUMENTS)}")
+
+    def check_option(self, name: str, value: str) -> str:
+        if name in _ARGUMENTS:
+            raise CheckError(f"{name} is not an option: kvcheck chooses it")
+        self._require(f"{self.name} has no option {name!r}", name)
+        return value
+
+    def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
+        geometry = Geometry(variant, page_size, 1, int(variant is Variant.HYBRID))
+        built = Monitor(self.device).build(self.name, self._call, Setup(layer, geometry))
+        return "its factory returns None" if built is None else None
+
+    def build(self, setup: Setup) -> AllocatorEngine:
+        allocator = self._call(setup)
+        if allocator is None:
+            raise CheckError(f"{self.name} returned None for pools of another size alone")
+        return AllocatorEngine(allocator, _free_pages)
+
+    def _call(self, setup: Setup) -> Any:
+        geometry = setup.geometry
+        size = geometry.pages * geometry.page_size
+        pure_swa = geometry.variant is Variant.PURE_SWA
+        return self._factory(
+            variant=geometry.variant.value,
+            size=size,
+            size_swa=size if pure_swa else geometry.swa_pages * geometry.page_size,
+            page_size=geometry.page_size,
+            device="cuda",
+            **dict(setup.options),
+        )
+
+    def _require(self, complaint: str, *options: str) -> None:
+        try:
+            self._signature.bind(**dict.fromkeys((*_ARGUMENTS, *options)))
+        except TypeError as error:
+            raise CheckError(f"{complaint} ({error})") from error
+
+
+def _free_pages(pool: Any) -> list[int]:
+    if hasattr(pool, "list_free_pages"):
+        return [int(page) for page in pool.list_free_pages()]
+    if hasattr(pool, "free_pages"):
+        return sglang_free_pages(pool)
+    raise CheckError(f"{type(pool).__name__} has neither list_free_pages() nor free_pages")

@@ -1,0 +1,67 @@
+"""What SGLang offers to the search."""
+
+from typing import Any
+
+from kvcheck.allocator.adapter import AllocatorEngine
+from kvcheck.configuration import Configuration, Setup
+from kvcheck.targets.base import BOOLEAN, Target
+from kvcheck.targets.sglang import loader, source
+from kvcheck.targets.sglang.allocators import Allocators, free_pages
+from kvoracle import Variant
+
+_PAGED_ONLY = frozenset({"alloc_extend", "alloc_decode", "alloc_extend_swa_tail"})
+_INTERPRETER_COST = 20.0
+
+
+class SGLang(Target):
+    page_sizes = (1, 2, 4, 16)
+
+    def __init__(self, name: str, device: str) -> None:
+        super().__init__(name, device)
+        self._release = loader.load(source.locate(name))
+        self._allocators = Allocators(self._release, device)
+        self._kernel_modes = tuple(self._allocators.kernel_modes)
+        self.option_values = {"need_sort": BOOLEAN, "kernels": self._kernel_modes}
+
+    def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
+        if variant not in self._allocators.variants:
+            return f"this release has no {variant} allocator"
+        if page_size & (page_size - 1):
+            return "its kernels need a page size that is a power of two"
+        return None
+
+    def searched_options(
+        self, layer: str, variant: Variant, page_size: int
+    ) -> dict[str, tuple[str, ...]]:
+        # At page size 1 the only kernel is the one that later releases have for segment frees.
+        has_kernel = page_size > 1 or (
+            variant is Variant.HYBRID
+            and "get_and_clear" in " ".join(self._allocators.kernels_used())
+        )
+        kernels = self._kernel_modes if has_kernel else self._kernel_modes[:1]
+        return {"need_sort": BOOLEAN, "kernels": kernels}
+
+    def step_cost(self, configuration: Configuration) -> float:
+        return _INTERPRETER_COST if ("kernels", "interpreted") in configuration.options else 1.0
+
+    def build(self, setup: Setup) -> AllocatorEngine:
+        geometry, options = setup.geometry, dict(setup.options)
+        page_size = geometry.page_size
+        allocator = self._allocators.build(
+            geometry.variant,
+            size=geometry.pages * page_size,
+            size_swa=(geometry.swa_pages or geometry.pages) * page_size,
+            page_size=page_size,
+            need_sort=options["need_sort"] == "true",
+            kernels=options["kernels"],
+        )
+        return AllocatorEngine(
+            allocator, free_pages, _PAGED_ONLY if page_size == 1 else frozenset()
+        )
+
+    def details(self) -> dict[str, Any]:
+        return {
+            "version": self._release.source.version,
+            "kernels": self._allocators.kernels_used(),
+            "stubs": self._release.stubs(),
+        }

@@ -1,0 +1,169 @@
+"""The child process in which driver, oracle and target run, and the parent's hold on it.
+
+The checker outlives its target: when the child dies or hangs in a step, the parent reads that
+step from the journal, and the next job gets a fresh child.
+"""
+
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import torch
+
+from kvcheck.bench import Bench
+from kvcheck.errors import CheckError
+from kvcheck.failures import Failure
+from kvcheck.journal import SharedJournal
+from kvcheck.monitor import one_line
+from kvcheck.sync import SyncWatch
+from kvcheck.targets import load_target
+from kvoracle import Violation, properties
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+HANG_SECONDS = 20.0
+_START_UP_SECONDS = 600.0  # Outside a step: loading, building, compiling.
+_POLL_SECONDS = 0.1
+
+_to_parent: Connection | None = None
+
+
+class TargetLost(Exception):
+    """The child died or hung during a step."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def emit(event: object) -> None:
+    """From a job: tell the parent now, in case the job never returns."""
+    assert _to_parent is not None
+    _to_parent.send(("event", event))
+
+
+class Worker:
+    def __init__(self, target_name: str, device: str, hang_seconds: float = HANG_SECONDS) -> None:
+        self.hang_seconds = hang_seconds
+        self.on_event: Callable[[Any], None] = lambda event: None
+        self.on_tick: Callable[[], None] = lambda: None
+        self._target = target_name, device
+        self._child: tuple[BaseProcess, Connection] | None = None
+        # Loading takes seconds and a fork takes milliseconds, but CUDA does not survive one.
+        self._forks = device == "cpu" and sys.platform == "linux"
+        if self._forks:
+            torch.set_num_threads(1)
+            load_target(target_name, device)
+            with SyncWatch(emulate=True):  # Its proof of sight, too, is inherited.
+                pass
+        self._folder = tempfile.TemporaryDirectory(prefix="kvcheck-")
+        self._journal_path = Path(self._folder.name) / "journal"
+        self._journal = SharedJournal(self._journal_path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+        self._folder.cleanup()
+
+    @property
+    def step_count(self) -> int:
+        """Of all children so far."""
+        return self._journal.progress()[0]
+
+    def run(self, job: Callable[Concatenate[Bench, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call `job(bench, ...)` in the child."""
+        process, pipe = self._child or self._start()
+        seen, since = self._journal.progress(), time.monotonic()
+        try:
+            pipe.send((job, args, kwargs))
+            while True:
+                self.on_tick()
+                if pipe.poll(_POLL_SECONDS):
+                    kind, value = pipe.recv()
+                    if kind == "event":
+                        self.on_event(value)
+                        continue
+                    if kind == "error":
+                        raise CheckError(value)
+                    return value  # type: ignore[no-any-return]
+                if (progress := self._journal.progress()) != seen:
+                    seen, since = progress, time.monotonic()
+                limit = self.hang_seconds if progress[1] else _START_UP_SECONDS
+                if time.monotonic() - since > limit:
+                    raise self._lost(properties.CrashHang, "a return", "still running")
+        except (EOFError, ConnectionError):
+            process.join(_POLL_SECONDS * 50)
+            raise self._lost(properties.CrashDied, "a return", _ending(process.exitcode)) from None
+
+    def _lost(self, violation: type[Violation], expected: str, actual: str) -> Exception:
+        self._stop()
+        last = self._journal.take_interrupted()
+        if last is None:
+            return CheckError(f"the worker process was lost outside any step: {actual}")
+        broken = violation([("the call", expected, actual)])
+        return TargetLost(Failure(last.trace, broken, last.operation, last.situation))
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
+        ours, theirs = context.Pipe()
+        arguments = theirs, ours if self._forks else None, self._journal_path, *self._target
+        process = context.Process(target=_serve, args=arguments, daemon=True)
+        process.start()
+        theirs.close()
+        self._child = process, ours
+        return self._child
+
+    def _stop(self) -> None:
+        if self._child is not None:
+            process, pipe = self._child
+            process.kill()
+            process.join()
+            pipe.close()
+            self._child = None
+
+
+def _serve(
+    pipe: Connection, inherited: Connection | None, journal: Path, target_name: str, device: str
+) -> None:
+    global _to_parent
+    _to_parent = pipe
+    if inherited is not None:
+        inherited.close()  # Or the parent's end would never be seen to close.
+    for stop in (signal.SIGINT, signal.SIGTERM):  # The parent's to handle, and not a crash.
+        signal.signal(stop, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(2, 1)  # What a target prints must not mix with a report.
+    torch.set_num_threads(1)
+    bench = None
+    try:
+        while True:
+            job, args, kwargs = pipe.recv()
+            try:
+                bench = bench or Bench(load_target(target_name, device), SharedJournal(journal))
+                reply = "result", job(bench, *args, **kwargs)
+            except CheckError as error:
+                reply = "error", str(error)
+            except Exception as error:
+                traceback.print_exc()
+                reply = "error", f"a fault in kvcheck itself: {one_line(error)}"
+            pipe.send(reply)
+    except (EOFError, ConnectionError):
+        pass  # The parent has gone.
+
+
+def _ending(exit_code: int | None) -> str:
+    if exit_code is not None and exit_code < 0:
+        return f"killed by {signal.Signals(-exit_code).name}"
+    return f"exit status {exit_code}"
