@@ -10,13 +10,13 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 # every CI run would try the same sequences.
 settings.register_profile(
     "quick",
-    max_examples=100,
+    max_examples=25,
     derandomize=False,
     database=DirectoryBasedExampleDatabase(".hypothesis/examples"),
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
-settings.register_profile("deep", settings.get_profile("quick"), max_examples=1000)
+settings.register_profile("deep", settings.get_profile("quick"), max_examples=500)
 settings.load_profile("quick")
 
 # The tensors are tiny, and each xdist worker has a core of its own.

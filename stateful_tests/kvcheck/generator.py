@@ -8,10 +8,12 @@ from typing import NamedTuple
 from kvcheck.picks import Picks
 from kvoracle.commands import Command
 
+Proposer = Callable[[Picks], Command | None]  # None where the state has nothing to act on.
+
 
 class Move(NamedTuple):
     weight: int
-    propose: Callable[[Picks], Command | None]  # None where the state has nothing to act on.
+    propose: Proposer
     optional: bool = True  # Whether a sequence gets anywhere without it.
 
 

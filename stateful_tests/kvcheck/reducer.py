@@ -19,11 +19,12 @@ from kvoracle.commands import Command, Span
 
 Attempt = Callable[[Trace], list[Failure]]
 
+ATTEMPTS = 3000
 _SHORT = 12  # The passes that try many candidates for each step wait until a trace is this short.
 
 
 class Reducer:
-    def __init__(self, failure: Failure, attempt: Attempt, attempt_limit: int = 3000) -> None:
+    def __init__(self, failure: Failure, attempt: Attempt, attempt_limit: int = ATTEMPTS) -> None:
         self.best = failure  # Always a real failure, so an interrupted reduction loses nothing.
         self._attempt = attempt
         self._attempt_limit = attempt_limit

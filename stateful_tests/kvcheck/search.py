@@ -13,7 +13,7 @@ from kvcheck.drivers.hunt import Shift, hunt, survey
 from kvcheck.drivers.replay import replay
 from kvcheck.failures import Exclusion, Failure
 from kvcheck.findings import Finding
-from kvcheck.reducer import Reducer
+from kvcheck.reducer import ATTEMPTS, Reducer
 from kvcheck.report import Report
 from kvcheck.trace import Trace
 from kvcheck.worker import TargetLost, Worker
@@ -23,7 +23,7 @@ _SHIFT_STEPS = 196  # Four examples.
 _FIRST_SHIFT_STEPS = 49  # One, so that every configuration has a turn early on.
 _HYBRID_SHARE = 4  # A hybrid has that much more to get wrong.
 _HANG_RETRY_SECONDS = 2.0
-_COSTLY_ATTEMPTS = 150
+_FEW_ATTEMPTS = 120  # Where each is slow, or the finding is plain from its last step alone.
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ class Search:
             return
         self.activity = f"shrinking {failure.violation.name} in {failure.operation}"
         costly = _is_hang(failure) or self._costs[configuration] > 10
-        reducer = Reducer(failure, self._attempt, *([_COSTLY_ATTEMPTS] if costly else []))
+        brief = costly or not failure.ends_sequence
+        reducer = Reducer(failure, self._attempt, _FEW_ATTEMPTS if brief else ATTEMPTS)
         patience = self._worker.hang_seconds
         try:
             if _is_hang(failure):

@@ -4,10 +4,12 @@ A trace is data. It is parsed, never executed, and cannot name code to load.
 """
 
 import codecs
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from kvcheck.configuration import Setup
 from kvcheck.errors import CheckError
@@ -58,7 +60,7 @@ def format_trace(trace: Trace, shows: str | None = None, comments: Iterable[str]
     # Split again, so that no line break in a target's message can end a comment.
     lines += [f"# {line}".rstrip() for comment in comments for line in comment.splitlines()]
     lines += [f"{key} {value}" for key, value in header.items() if value]
-    lines += [f"option {name}={value}" for name, value in trace.setup.options]
+    lines += [f"option {_quoted(name)}={_quoted(value)}" for name, value in trace.setup.options]
     return "\n".join([*lines, "", *map(format_command, trace.steps), ""])
 
 
@@ -87,6 +89,11 @@ def parse_trace(text: str, source: str = "trace") -> TraceFile:
         return parser.finish()
     except ValueError as error:
         raise CheckError(f"{source}: {error}") from error
+
+
+def _quoted(text: str) -> str:
+    """A trace ignores case, spaces and comments, so an option keeps those by percent-encoding."""
+    return re.sub(r"[^a-z0-9_./-]", lambda match: "%" + match[0].encode().hex("%"), text)
 
 
 class _Parser:
@@ -141,7 +148,7 @@ class _Parser:
 
     def _read_header(self, key: str, text: str) -> None:
         if key == "option":
-            name, _, value = text.partition("=")
+            name, _, value = map(unquote, text.partition("="))
             if not name or not value:
                 raise ValueError(f"expected NAME=VALUE, not {text!r}")
             if self.options.setdefault(name, value) != value:

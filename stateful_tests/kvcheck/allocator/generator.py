@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import groupby
 
 from kvcheck.configuration import Configuration
-from kvcheck.generator import Generator, Move, name_for
+from kvcheck.generator import Generator, Move, Proposer, name_for
 from kvcheck.picks import Picks
 from kvoracle import Geometry, Variant, legality
 from kvoracle import commands as c
@@ -35,7 +35,7 @@ class AllocatorGenerator(Generator):
         self._names_used = 0
 
     def moves(self) -> list[Move]:
-        table: list[tuple[type[c.Command], int, Callable[[Picks], c.Command | None]]] = [
+        table: list[tuple[type[c.Command], int, Proposer]] = [
             (c.Alloc, 8, self._alloc),
             (c.Extend, 8, self._extend),
             (c.Decode, 6, self._decode),
@@ -56,7 +56,7 @@ class AllocatorGenerator(Generator):
             table.append((query, 1, _always(query())))
         needed = (c.Alloc, c.Extend, c.EndGroup)
         return [
-            Move(weight, propose, optional=kind not in needed)
+            Move(weight, self._seldom_short(propose), optional=kind not in needed)
             for kind, weight, propose in table
             if self._offers(kind)
         ]
@@ -74,6 +74,16 @@ class AllocatorGenerator(Generator):
             spans = tuple(picks.some_of(spans, len(spans)))
         broken = legality.offenders(self._state, kind(spans))
         return kind(spans, picks.one_of(_INDICES), next(iter(broken))) if broken else None
+
+    def _seldom_short(self, propose: Proposer) -> Proposer:
+        """Or a dry pool would see little but refusals."""
+
+        def thinned(picks: Picks) -> c.Command | None:
+            command = propose(picks)
+            short = command is not None and self._state.is_short(command)
+            return None if short and not picks.one_in(3) else command
+
+        return thinned
 
     def _alloc(self, picks: Picks) -> c.Command:
         tokens = self._page_count(picks) * self._state.page_size
@@ -141,7 +151,7 @@ class AllocatorGenerator(Generator):
             return None
         return c.Translate(_any_part(picks.one_of(held), picks), picks.one_of(_INDICES))
 
-    def _freeing(self, kind: type[c.Release]) -> Callable[[Picks], c.Command | None]:
+    def _freeing(self, kind: type[c.Release]) -> Proposer:
         def propose(picks: Picks) -> c.Command | None:
             if not (stretches := self._freeable(kind)):
                 return None

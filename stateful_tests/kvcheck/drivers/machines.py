@@ -49,7 +49,9 @@ class LegalCaller(RuleBasedStateMachine):
 
     @rule(entropy=_ENTROPY)
     def call(self, entropy: bytes) -> None:
-        if self._is_spent():
+        # Zeros mean no step. Hypothesis opens every run with an example of nothing else, and
+        # shrinks towards them.
+        if not any(entropy) or self._is_spent():
             return
         picks = Picks(entropy)
         if self.walk.lockstep.ended:

@@ -1,0 +1,31 @@
+"""Runs the kvcheck command as a user would, for the tests."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "kvcheck"]
+_SOURCES = [str(ROOT / folder) for folder in ("oracle", "impl", "stateful_tests")]
+ENVIRONMENT = {
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join(filter(None, [*_SOURCES, os.environ.get("PYTHONPATH")])),
+}
+
+
+def kvcheck(folder, *arguments):
+    """The finished process, with the JSON that it wrote as `.report`."""
+    json_path = folder / "report.json"
+    json_path.unlink(missing_ok=True)
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments), "--json", json_path],
+        cwd=folder,
+        env=ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    done.report = json.loads(json_path.read_text()) if json_path.exists() else None
+    return done
