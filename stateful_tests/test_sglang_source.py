@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import venv
 import zipfile
 from pathlib import Path
 
@@ -88,7 +89,6 @@ def test_the_installed_one_is_found_without_importing_it_or_torch(tmp_path: Path
     [
         ("sglang", "sglang", "SGLang is not installed"),
         ("msgspec", "sglang==1.0", "needs msgspec"),
-        ("pip", "sglang==1.0", "needs pip"),
     ],
 )
 def test_an_absent_package_is_named(
@@ -97,6 +97,12 @@ def test_an_absent_package_is_named(
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == absent else find(n))
     assert message in refusal(spec)
+
+
+def test_an_absent_pip_is_named(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+    venv.create(tmp_path / "bare", with_pip=False, symlinks=True)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bare/bin/python"))
+    assert "needs pip" in refusal("sglang==1.0")
 
 
 def test_a_rebuilt_wheel_is_unpacked_afresh(tmp_path: Path) -> None:

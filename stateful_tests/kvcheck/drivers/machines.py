@@ -67,7 +67,7 @@ class ContractBreaker(LegalCaller):
     """Reaches a state by legal calls, then makes one that breaks exactly one contract."""
 
     def _step(self, picks: Picks) -> list[Failure]:
-        return self.walk.breach(picks) if picks.one_in(6) else self.walk.step(picks)
+        return self.walk.breach(picks) if picks.one_in(10) else self.walk.step(picks)
 
 
 def machine_for(configuration: Configuration) -> type[LegalCaller]:

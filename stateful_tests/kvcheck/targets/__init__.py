@@ -4,8 +4,6 @@ import re
 from functools import cache
 from pathlib import Path
 
-import torch
-
 from kvcheck.errors import CheckError
 from kvcheck.targets.base import Target
 
@@ -16,6 +14,8 @@ _SGLANG = re.compile(r"sglang\s*([=<>~!].*)?", re.IGNORECASE)
 @cache
 def load_target(name: str, device: str) -> Target:
     """Once a process, so that a forked worker finds the target already loaded."""
+    import torch
+
     name = name.strip()
     if device == "cuda" and not torch.cuda.is_available():
         raise CheckError("--device cuda needs a GPU, and torch finds none")

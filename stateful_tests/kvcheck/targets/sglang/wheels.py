@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import importlib.util
 import re
 import shutil
 import subprocess
@@ -80,10 +79,6 @@ def _extract(wheel: Path, destination: Path) -> None:
 
 
 def _download(version: str, folder: Path) -> Path:
-    if importlib.util.find_spec("pip") is None:
-        raise CheckError(
-            f"fetching sglang=={version} needs pip: run python -m ensurepip, or name a wheel's path"
-        )
     for platform_options in ((), _ANY_LINUX_WHEEL):
         output = _run_pip(version, folder, platform_options)
         if output is None:
@@ -109,6 +104,12 @@ def _run_pip(version: str, folder: Path, platform_options: Sequence[str]) -> str
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
+    # Learnt by running it. After `find_spec("pip")` setuptools believes that it is inside pip and
+    # can no longer be imported, which some releases need.
+    if "No module named pip" in done.stderr:
+        raise CheckError(
+            f"fetching sglang=={version} needs pip: run python -m ensurepip, or name a wheel's path"
+        )
     return None if done.returncode == 0 else done.stdout + done.stderr
 
 
