@@ -16,6 +16,7 @@ class Geometry:
     page_size: int
     pages: int
     swa_pages: int = 0  # Only a hybrid has a second pool.
+    window: int = 0  # In tokens. Only a cache has one, and not on a single pool.
 
     def __post_init__(self) -> None:
         if self.page_size < 1:
@@ -32,6 +33,16 @@ class Geometry:
     @property
     def hybrid(self) -> bool:
         return self.variant is Variant.HYBRID
+
+    @property
+    def row_count(self) -> int:
+        """How many requests a cache must be able to run at once."""
+        return 8
+
+    @property
+    def row_length(self) -> int:
+        """No request grows longer. With window eviction, one can outgrow an all-SWA pool."""
+        return (2 * self.pages + 32) * self.page_size
 
     def pages_for(self, token_count: int) -> int:
         return -(-token_count // self.page_size)

@@ -1,0 +1,33 @@
+"""What a cache shows of itself. It has no nodes: where those split is the target's choice."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kvoracle.allocator import AllocatorSnapshot
+
+
+class CachedPage(NamedTuple):
+    prefix: bytes  # Every token from position 0 to the end of this page, a byte each.
+    slots: Sequence[int]  # Its full slots.
+    live: bool  # The cache counts it as having peers. Always true with one pool.
+    full_locked: bool
+    swa_locked: bool  # With one pool, the same as `full_locked`.
+    peers: Sequence[int] | None = None  # Where the cache keeps its own record of them.
+
+
+class Row(NamedTuple):
+    """A request from admission to release. Until its first prefill it is just its match."""
+
+    slots: Sequence[int]  # By position, up to the allocated length.
+    committed: int
+    protected: int  # The cache owns the positions below this, and the request the rest.
+    floor: int  # The request's own peers are gone from max(protected, shield) up to here.
+    shield: int = 0
+
+
+class CacheSnapshot(NamedTuple):
+    allocator: AllocatorSnapshot
+    pages: Sequence[CachedPage]
+    rows: Mapping[str, Row]
+    # In tokens, those that it reports of {full, swa}_{available, evictable, protected}.
+    sizes: Mapping[str, int]

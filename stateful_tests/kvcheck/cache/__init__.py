@@ -1,0 +1,1 @@
+"""The cache layer: its generator, what it needs of an engine, and its lockstep."""
