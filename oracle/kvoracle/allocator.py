@@ -74,7 +74,7 @@ class AllocatorOracle(AllocatorState):
         if self.geometry.variant is Variant.SINGLE:
             return
         expected, actual = self.mapping, snapshot.mapping
-        self._check_mapping_size(actual)
+        self.check_mapping_size(actual)
         differs = expected != actual
         if not differs.any():
             return
@@ -129,7 +129,7 @@ class AllocatorOracle(AllocatorState):
             if position % size:
                 self.mapping[slot] = self.mapping[slot - 1] + 1
                 continue
-            self._check_mapping_size(mapping)
+            self.check_mapping_size(mapping)
             if mapping[slot] == 0:
                 raise properties.PeerMissing([(self._entry_name(slot), "a new peer", 0)])
             self.swa.take(peer_page := int(mapping[slot]) // size)
@@ -174,7 +174,7 @@ class AllocatorOracle(AllocatorState):
             raise properties.AllocLayout([("slots", f"{page_count} whole pages", slots)])
         return slots
 
-    def _check_mapping_size(self, mapping: NDArray[np.int64]) -> None:
+    def check_mapping_size(self, mapping: NDArray[np.int64]) -> None:
         if len(mapping) != len(self.mapping):
             raise properties.MappingReplaced([("entries", len(self.mapping), len(mapping))])
 

@@ -29,6 +29,8 @@ class Geometry:
             raise ValueError(f"the {self.variant} variant has one pool, so it takes no SWA pages")
         if self.variant is Variant.PURE_SWA and self.page_size != 1:
             raise ValueError(f"the pure-swa variant has page size 1, not {self.page_size}")
+        if self.window < 0 or (self.window and self.variant is Variant.SINGLE):
+            raise ValueError(f"the {self.variant} variant cannot have a window of {self.window}")
 
     @property
     def hybrid(self) -> bool:

@@ -38,20 +38,20 @@ def check(state: AllocatorState, command: c.Command) -> None:
         _check_release(state, command)
     elif isinstance(command, c.Pair):
         _check_repairing(state, command.span)
-        _require(0 <= command.offset < page_size, "the offset must lie within a page")
+        require(0 <= command.offset < page_size, "the offset must lie within a page")
     elif isinstance(command, c.MovePeers):
         _check_repairing(state, command.target)
         source, target = command.source, command.target
         _check_whole_held_pages(state, source)
-        _require(source.stop - source.start == target.stop - target.start, "the lengths differ")
-        _require(all(map(state.is_aligned, state.pages(source))), "the source lacks aligned peers")
+        require(source.stop - source.start == target.stop - target.start, "the lengths differ")
+        require(all(map(state.is_aligned, state.pages(source))), "the source lacks aligned peers")
     elif isinstance(command, c.Translate):
         _check_span(state, command.span)
     elif isinstance(command, c.BeginGroup):
-        _require(not state.in_group, "groups do not nest")
+        require(not state.in_group, "groups do not nest")
     elif isinstance(command, c.EndGroup):
-        _require(state.in_group, "no group is open")
-        _require(not half_released(state), "an offset pairing is only partly released")
+        require(state.in_group, "no group is open")
+        require(not half_released(state), "an offset pairing is only partly released")
 
 
 def why_not_growable(state: AllocatorState, name: str) -> str | None:
@@ -102,23 +102,23 @@ def offenders(state: AllocatorState, command: c.Release) -> dict[str, list[bool]
 
 def _check_allocation(state: AllocatorState, command: c.Allocation) -> None:
     size, batch = state.page_size, c.growths(command)
-    _require(bool(batch), "the batch is empty")
-    _require(len({run for run, _ in batch}) == len(batch), "a run is in the batch twice")
+    require(bool(batch), "the batch is empty")
+    require(len({run for run, _ in batch}) == len(batch), "a run is in the batch twice")
     for name, tokens in batch:
-        _require(tokens > 0, "a run grows by at least one token")
+        require(tokens > 0, "a run grows by at least one token")
         if name not in state.runs:
-            _require(not isinstance(command, c.Decode), f"there is no run {name}")
+            require(not isinstance(command, c.Decode), f"there is no run {name}")
         elif isinstance(command, c.Alloc | c.AllocFull):
             raise Illegal(f"run {name} already exists")
         elif reason := why_not_growable(state, name):
             raise Illegal(f"{name} cannot grow: {reason}")
     name, tokens = batch[0]
     if isinstance(command, c.Alloc):
-        _require(tokens % size == 0, "alloc takes whole pages")
+        require(tokens % size == 0, "alloc takes whole pages")
     if isinstance(command, c.ExtendTail):
-        _require(0 <= command.tail <= tokens, "the tail is longer than the extension")
+        require(0 <= command.tail <= tokens, "the tail is longer than the extension")
         aligned = state.length(name) % size == 0 and (tokens - command.tail) % size == 0
-        _require(aligned, "the prefix and the tail must start on page boundaries")
+        require(aligned, "the prefix and the tail must start on page boundaries")
 
 
 def _check_release(state: AllocatorState, command: c.Release) -> None:
@@ -128,40 +128,40 @@ def _check_release(state: AllocatorState, command: c.Release) -> None:
     for span in spans:
         _check_span(state, span, stale_ok=no_effect)
     if command.shape is not c.Shape.SET:
-        _require(command.shape is c.Shape.SEGMENTS or len(spans) == 1, "it takes one segment")
-        _require(all(span.start % size == 0 for span in spans), "a segment starts mid-page")
+        require(command.shape is c.Shape.SEGMENTS or len(spans) == 1, "it takes one segment")
+        require(all(span.start % size == 0 for span in spans), "a segment starts mid-page")
         for before, after in pairwise(spans):
-            _require(before.run == after.run, "the segments are of different runs")
-            _require(before.stop <= after.start, "the segments overlap or descend")
+            require(before.run == after.run, "the segments are of different runs")
+            require(before.stop <= after.start, "the segments overlap or descend")
 
     broken = offenders(state, command)
     if command.breaks:
-        _require(list(broken) == [command.breaks], f"it does not break {command.breaks} alone")
+        require(list(broken) == [command.breaks], f"it does not break {command.breaks} alone")
     for contract in broken:
-        _require(contract == command.breaks, f"{CONTRACTS[contract]} ({contract})")
+        require(contract == command.breaks, f"{CONTRACTS[contract]} ({contract})")
 
     if state.geometry.hybrid and command.side is not c.Side.FULL:
         pages = set(state.pages(*spans))
         if command.side is c.Side.SWA:
-            _require(all(state.full.state[page] == HELD for page in pages), "a slot is not held")
+            require(all(state.full.state[page] == HELD for page in pages), "a slot is not held")
         if any(map(state.is_offset, pages)):
-            _require(command.shape is c.Shape.SET, "an offset pairing takes set-shaped frees only")
+            require(command.shape is c.Shape.SET, "an offset pairing takes set-shaped frees only")
             peer_pages = {peer for page in pages for peer in state.peer_pages(page)}
             whole = state.in_group or state.stranded_pages(peer_pages) <= pages
-            _require(whole, "an offset pairing is released whole, in one call or one group")
+            require(whole, "an offset pairing is released whole, in one call or one group")
 
 
 def _check_repairing(state: AllocatorState, span: c.Span) -> None:
     _check_whole_held_pages(state, span)
-    _require(all(map(state.is_tombstoned, state.pages(span))), "a slot already has a peer")
+    require(all(map(state.is_tombstoned, state.pages(span))), "a slot already has a peer")
 
 
 def _check_whole_held_pages(state: AllocatorState, span: c.Span) -> None:
     _check_span(state, span)
     run, size = state.runs[span.run], state.page_size
     whole = span.start % size == 0 and (span.stop % size == 0 or span.stop == run.length)
-    _require(whole and span.start < span.stop, "peers are set for whole pages")
-    _require(all(state.holds(run, i) for i in state.page_indexes(span)), "a slot is not held")
+    require(whole and span.start < span.stop, "peers are set for whole pages")
+    require(all(state.holds(run, i) for i in state.page_indexes(span)), "a slot is not held")
 
 
 def _check_span(state: AllocatorState, span: c.Span, stale_ok: bool = False) -> None:
@@ -174,6 +174,6 @@ def _check_span(state: AllocatorState, span: c.Span, stale_ok: bool = False) -> 
         raise Illegal(f"a page of {span.run} has been freed and handed out again")
 
 
-def _require(condition: bool, reason: str) -> None:
+def require(condition: bool, reason: str) -> None:
     if not condition:
         raise Illegal(reason)

@@ -84,9 +84,37 @@ ResultRewritten = _define(
 ArgumentRewritten = _define(
     CORRUPTION, "argument.rewritten", "A call wrote into a tensor that its caller passed."
 )
+RowWatermarks = _define(
+    CORRUPTION, "row.watermarks", "A request's lengths or its floor are out of order."
+)
+RowChanged = _define(CORRUPTION, "row.changed", "A row changed where the command had no business.")
+RowDetached = _define(
+    CORRUPTION, "row.detached", "A row's protected prefix is not the cache's pages for its tokens."
+)
+CacheMalformed = _define(
+    CORRUPTION, "cache.malformed", "The cached prefixes are not whole pages, unbroken and distinct."
+)
+LockMissing = _define(CORRUPTION, "lock.missing", "A page that a request relies on is not locked.")
+LockLeaked = _define(CORRUPTION, "lock.leaked", "A page is locked that no request holds.")
+EvictedLocked = _define(
+    CORRUPTION, "evicted.locked", "A locked page or peer was freed or replaced."
+)
+EvictShort = _define(
+    CORRUPTION, "evict.short", "An eviction stopped short of its demand with unlocked pages left."
+)
+MatchInvalid = _define(
+    CORRUPTION, "match.invalid", "A match is not a cached prefix with a whole live window."
+)
+DataMissing = _define(CORRUPTION, "data.missing", "Attention would read a peer that is gone.")
+DataWrong = _define(
+    CORRUPTION, "data.wrong", "Attention would read a slot that holds other tokens' data."
+)
 CrashException = _define(CRASH, "crash.exception", "A legal call raised an exception.")
 CrashDied = _define(CRASH, "crash.died", "The process died during a legal call.")
 CrashHang = _define(CRASH, "crash.hang", "A legal call did not return.")
+ContractBroken = _define(
+    CONTRACT, "contract.broken", "The cache makes an illegal call to its own allocator."
+)
 ContractMissed = _define(CONTRACT, "contract.missed", "A broken contract did not fire at the call.")
 ContractMisfired = _define(
     CONTRACT, "contract.misfired", "A contract fired needlessly, twice, or for the wrong slots."
@@ -102,3 +130,5 @@ RefusalNeedless = _define(WASTE, "refusal.needless", "A request was refused with
 RefusalLaunched = _define(
     WASTE, "refusal.launched", "Work was launched on the device for an allocation that was refused."
 )
+MatchShort = _define(WASTE, "match.short", "A match is shorter than the longest valid one.")
+InsertDropped = _define(WASTE, "insert.dropped", "An insert left out what could have been reused.")

@@ -29,6 +29,7 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
     geometry = setup.geometry
     facts = [geometry.variant, f"page size {geometry.page_size}", counted(geometry.pages, "page")]
     facts += [counted(geometry.swa_pages, "SWA page")] if geometry.hybrid else []
+    facts += [f"window {geometry.window}"] if geometry.window else []
     facts += [f"{name}={value}" for name, value in setup.options]
     others = sorted(finding.page_sizes - {geometry.page_size})
 

@@ -10,6 +10,8 @@ from kvoracle.properties import Category
 Situation = frozenset[str]
 """The circumstances of a command, in the oracle's terms, such as "in a group"."""
 
+_LOCATED = properties.CrashException, properties.ContractBroken
+
 
 class Exclusion(NamedTuple):
     """Commands that the search leaves out, because they are known to end a sequence."""
@@ -40,9 +42,7 @@ class Failure:
     @property
     def symptom(self) -> Symptom:
         violation = self.violation
-        located = (
-            violation.category is Category.SYNC or type(violation) is properties.CrashException
-        )
+        located = violation.category is Category.SYNC or isinstance(violation, _LOCATED)
         sites = {row.subject for row in violation.differences} if located else set()
         return Symptom(violation.name, self.operation, frozenset(sites))
 
@@ -58,5 +58,6 @@ class Failure:
 
 
 def ends_sequence(violation: Violation) -> bool:
-    """After a wait or a waste the target still agrees with the oracle, so checking can go on."""
-    return violation.category not in (Category.SYNC, Category.WASTE)
+    """After the others the target still agrees with the oracle, so checking can go on."""
+    absorbed = isinstance(violation, properties.ContractBroken)
+    return not absorbed and violation.category not in (Category.SYNC, Category.WASTE)

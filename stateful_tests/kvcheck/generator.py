@@ -1,7 +1,7 @@
 """What a layer's generator offers to the drivers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from string import ascii_lowercase
 from typing import NamedTuple
 
@@ -21,6 +21,10 @@ class Generator(ABC):
     @abstractmethod
     def moves(self) -> list[Move]:
         """What a legal caller does."""
+
+    def drain(self) -> Iterator[Command]:
+        """Commands that end a sequence by emptying the pools, each asked for after the last ran."""
+        return iter(())
 
     def propose_breach(self, picks: Picks) -> Command | None:
         """A call that may break one contract."""

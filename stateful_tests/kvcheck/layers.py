@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from kvcheck.allocator import generator as allocator_generator
 from kvcheck.allocator import simplify as allocator_simplify
 from kvcheck.allocator.lockstep import AllocatorLockstep
+from kvcheck.cache import generator as cache_generator
+from kvcheck.cache import simplify as cache_simplify
+from kvcheck.cache.lockstep import CacheLockstep
 from kvcheck.configuration import Configuration, Setup
 from kvcheck.generator import Generator
 from kvcheck.journal import Journal
@@ -29,5 +32,11 @@ LAYERS = {
         lambda step: allocator_generator.AllocatorGenerator(step.oracle, step.offers),
         allocator_generator.draw_geometry,
         allocator_simplify.plainer_commands,
+    ),
+    "cache": Layer(
+        CacheLockstep,
+        lambda step: cache_generator.CacheGenerator(step.oracle, step.offers),
+        cache_generator.draw_geometry,
+        cache_simplify.plainer_commands,
     ),
 }

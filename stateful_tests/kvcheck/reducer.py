@@ -148,6 +148,9 @@ def _simpler_values(value: Any, page_size: int) -> Iterator[Any]:
 def _smaller_geometries(geometry: Geometry) -> Iterator[Geometry]:
     """The smallest first: both pools cut alike, or either alone."""
     pages, swa_pages = geometry.pages, geometry.swa_pages
+    for window in _simpler_values(geometry.window, geometry.page_size):
+        if window:
+            yield replace(geometry, window=window)
     largest = max(pages, swa_pages)
     cuts = {pages - 1, swa_pages - 1, largest // 2, *range(1, 7)}
     for cut in sorted((cut for cut in cuts if cut > 0), reverse=True):

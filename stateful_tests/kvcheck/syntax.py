@@ -11,6 +11,7 @@ from dataclasses import MISSING, Field, fields
 from enum import StrEnum
 from typing import Any, get_args, get_origin
 
+from kvoracle.cache.commands import NextToken, Tokens
 from kvoracle.commands import Command, Growth, Span
 
 _NAME = r"([a-z_][a-z0-9_.]*)"
@@ -20,8 +21,10 @@ _FORMS: dict[type, tuple[re.Pattern[str], str]] = {
     str: (re.compile(_NAME), "a name such as a"),
     Span: (re.compile(rf"{_NAME}\[{_NUMBER}:{_NUMBER}\]"), "positions such as a[0:4]"),
     Growth: (re.compile(rf"{_NAME}\+{_NUMBER}"), "a growth such as a+4"),
+    Tokens: (re.compile(rf"{_NUMBER}\*{_NUMBER}"), "a token and its count such as 0*8"),
+    NextToken: (re.compile(rf"{_NAME}:{_NUMBER}"), "a request and its next token such as a:0"),
 }
-_SPACE_INSIDE_A_WORD = re.compile(r"\s*([+:=\[])\s*|\s+(\])")
+_SPACE_INSIDE_A_WORD = re.compile(r"\s*([+*:=\[])\s*|\s+(\])")
 
 
 def format_command(command: Command) -> str:
@@ -91,6 +94,10 @@ def _format_value(value: object) -> str:
         return f"{value.run}[{value.start}:{value.stop}]"
     if isinstance(value, Growth):
         return f"{value.run}+{value.tokens}"
+    if isinstance(value, Tokens):
+        return f"{value.token}*{value.times}"
+    if isinstance(value, NextToken):
+        return f"{value.request}:{value.token}"
     return str(value)
 
 

@@ -15,6 +15,7 @@ from kvcheck.configuration import Setup
 from kvcheck.errors import CheckError
 from kvcheck.syntax import format_command, parse_command, parse_value, split_words, suggestion
 from kvoracle import Geometry, Variant
+from kvoracle.cache.commands import CACHE_COMMANDS
 from kvoracle.commands import ALLOCATOR_COMMANDS, Command
 from kvoracle.properties import PROPERTIES
 
@@ -23,13 +24,17 @@ MAX_BYTES = 1 << 24
 MAX_SLOTS = 1 << 24
 
 _MAGIC = "kvcheck-trace"
-_COMMANDS = {"allocator": {kind.verb: kind for kind in ALLOCATOR_COMMANDS}}
+_COMMANDS = {
+    "allocator": {kind.verb: kind for kind in ALLOCATOR_COMMANDS},
+    "cache": {kind.verb: kind for kind in CACHE_COMMANDS},
+}
 _HEADER: dict[str, type] = {
     "layer": str,
     "variant": Variant,
     "page-size": int,
     "pages": int,
     "swa-pages": int,
+    "window": int,
     "shows": str,
 }
 
@@ -54,6 +59,7 @@ def format_trace(trace: Trace, shows: str | None = None, comments: Iterable[str]
         "page-size": geometry.page_size,
         "pages": geometry.pages,
         "swa-pages": geometry.swa_pages,
+        "window": geometry.window,
         "shows": shows,
     }
     lines = [f"{_MAGIC} {FORMAT}"]
@@ -127,12 +133,15 @@ class _Parser:
             if key not in header:
                 raise ValueError(f"the header has no {key} line")
         pages, swa_pages = header["pages"], header.get("swa-pages", 0)
-        geometry = Geometry(header["variant"], header["page-size"], pages, swa_pages)
+        layer, window = header.get("layer", "allocator"), header.get("window", 0)
+        geometry = Geometry(header["variant"], header["page-size"], pages, swa_pages, window)
+        if layer == "cache" and geometry.variant is not Variant.SINGLE and not window:
+            raise ValueError(f"a {geometry.variant} cache needs a window line, of 1 or more")
         if max(pages, swa_pages) * geometry.page_size > MAX_SLOTS:
             raise ValueError(f"a pool may have at most {MAX_SLOTS:,} slots")
         if not self.steps:
             raise ValueError("it has no steps")
-        setup = Setup(header.get("layer", "allocator"), geometry, tuple(self.options.items()))
+        setup = Setup(layer, geometry, tuple(self.options.items()))
         trace = Trace(setup, tuple(self.steps.values()))
         return TraceFile(trace, header.get("shows"), tuple(self.steps))
 

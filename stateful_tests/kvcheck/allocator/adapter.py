@@ -44,6 +44,24 @@ class AllocatorEngine:
     def settle_count(self) -> int:
         return int(getattr(self.allocator, "settle_count", 0))
 
+    def snapshot(self, variant: Variant) -> tuple[AllocatorSnapshot, int]:
+        """The state, and the address of the mapping."""
+        allocator, free_pages = self.allocator, self.free_pages
+        try:
+            if variant is Variant.SINGLE:
+                return AllocatorSnapshot(free_pages(allocator)), 0
+            swa_free = free_pages(allocator.swa_attn_allocator)
+            mapping = allocator.full_to_swa_index_mapping
+            entries, address = mapping.numpy(force=True), mapping.data_ptr()
+            if variant is Variant.PURE_SWA:
+                return AllocatorSnapshot(swa_free, (), entries), address
+            free = free_pages(allocator.full_attn_allocator)
+            return AllocatorSnapshot(free, swa_free, entries), address
+        except CheckError:
+            raise
+        except Exception as error:
+            raise CheckError(f"cannot read the allocator's state: {one_line(error)}") from error
+
     def _offers(self, method: str) -> bool:
         try:
             return method not in self.unsupported and callable(attrgetter(method)(self.allocator))
@@ -89,25 +107,6 @@ class AllocatorAdapter:
         if isinstance(command, c.Translate):
             return self._call(command.verb, self._slots(state.slots(command.span), command.indices))
         return self._call(command.verb)
-
-    def snapshot(self) -> tuple[AllocatorSnapshot, int]:
-        """The state, and the address of the mapping."""
-        allocator, free_pages = self._engine.allocator, self._engine.free_pages
-        variant = self._state.geometry.variant
-        try:
-            if variant is Variant.SINGLE:
-                return AllocatorSnapshot(free_pages(allocator)), 0
-            swa_free = free_pages(allocator.swa_attn_allocator)
-            mapping = allocator.full_to_swa_index_mapping
-            entries, address = mapping.numpy(force=True), mapping.data_ptr()
-            if variant is Variant.PURE_SWA:
-                return AllocatorSnapshot(swa_free, (), entries), address
-            free = free_pages(allocator.full_attn_allocator)
-            return AllocatorSnapshot(free, swa_free, entries), address
-        except CheckError:
-            raise
-        except Exception as error:
-            raise CheckError(f"cannot read the allocator's state: {one_line(error)}") from error
 
     def _release(self, command: c.Release) -> None:
         slots, indices = self._state.slots, command.indices

@@ -33,7 +33,7 @@ class AllocatorLockstep(Lockstep):
         self._adapter = AllocatorAdapter(engine, self.oracle, monitor)
         self._settles = SettleBudget(self.oracle)
         self._results: deque[tuple[int, Tensor, list[int]]] = deque(maxlen=_RESULTS_WATCHED)
-        self._mapping_address = self._adapter.snapshot()[1]
+        self._mapping_address = engine.snapshot(setup.geometry.variant)[1]
         variant, page_size = setup.geometry.variant, setup.geometry.page_size
         self._missing_methods = {
             kind: engine.lacks(kind)
@@ -78,7 +78,7 @@ class AllocatorLockstep(Lockstep):
 
         result = returned.tolist() if isinstance(returned, Tensor) else returned
         self._judge_tensors(command, returned, result)
-        snapshot, mapping_address = self._adapter.snapshot()
+        snapshot, mapping_address = self.engine.snapshot(self.setup.geometry.variant)
         if mapping_address != self._mapping_address:
             raise properties.MappingReplaced([("storage", "the original", "another")])
         try:

@@ -4,6 +4,7 @@ Each has a single rule, and the generator picks the move. With a rule for each m
 would give `clear` the odds of `alloc`, and would turn allocation off in half of the examples.
 """
 
+import sys
 from collections.abc import Callable, Container
 
 from hypothesis import strategies as st
@@ -42,6 +43,7 @@ class LegalCaller(RuleBasedStateMachine):
         )
         self._on_failure = on_failure
         self._is_spent = is_spent
+        self._exception_outside = sys.exception()
 
     @initialize(entropy=_ENTROPY)
     def build_pools(self, entropy: bytes) -> None:
@@ -58,6 +60,15 @@ class LegalCaller(RuleBasedStateMachine):
             self.walk = self._begin(picks)
         for failure in self._step(picks):
             self._on_failure(failure)
+
+    def teardown(self) -> None:
+        # Hypothesis calls this on the way out of a failed or abandoned example too.
+        if sys.exception() is not self._exception_outside or not hasattr(self, "walk"):
+            return
+        draining = self.walk.drain()
+        while not self._is_spent() and (failures := next(draining, None)) is not None:
+            for failure in failures:
+                self._on_failure(failure)
 
     def _step(self, picks: Picks) -> list[Failure]:
         return self.walk.step(picks)

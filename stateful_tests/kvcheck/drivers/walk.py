@@ -1,6 +1,6 @@
 """One generated sequence, a step at a time, from whatever source of choices."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 
 from kvcheck.bench import Bench
 from kvcheck.configuration import Configuration, Setup
@@ -42,15 +42,26 @@ class Walk:
         """Break exactly one contract, if this state allows it."""
         return self._take_first_legal(lambda: self._generator.propose_breach(picks))
 
+    def drain(self) -> Iterator[list[Failure]]:
+        """Give everything back, a step at a time, so that no fault stays out of sight."""
+        for command in self._generator.drain():
+            if self.lockstep.ended:
+                return
+            yield self._take(command) or []
+
     def _take_first_legal(self, propose: Callable[[], Command | None]) -> list[Failure]:
         for _ in range(_ATTEMPTS):
-            if (command := propose()) is None:
-                continue
-            try:
-                self.lockstep.check(command)
-            except Illegal:
-                continue
-            situation = self.lockstep.situation(command)
-            if Exclusion(command.verb, situation) not in self._excluded:
-                return self.lockstep.step(command, situation)
+            if (command := propose()) is not None and (failures := self._take(command)) is not None:
+                return failures
         return []
+
+    def _take(self, command: Command) -> list[Failure] | None:
+        """None if it is illegal, or left out."""
+        try:
+            self.lockstep.check(command)
+        except Illegal:
+            return None
+        situation = self.lockstep.situation(command)
+        if Exclusion(command.verb, situation) in self._excluded:
+            return None
+        return self.lockstep.step(command, situation)

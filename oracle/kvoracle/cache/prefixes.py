@@ -1,0 +1,102 @@
+"""The table of cached prefixes: its shape, its locks, and what may leave it."""
+
+from kvoracle import properties
+from kvoracle.cache import commands as c
+from kvoracle.cache.snapshot import CachedPage, CacheSnapshot
+from kvoracle.cache.state import CacheState, SwaLock, describe
+from kvoracle.commands import Command
+
+Table = dict[bytes, CachedPage]
+
+
+def read_table(state: CacheState, after: CacheSnapshot) -> Table:
+    size, table = state.page_size, {page.prefix: page for page in after.pages}
+    for page in after.pages:
+        key = page.prefix
+        for holds, expected, actual in (
+            (table[key] is page, "once", "twice"),
+            (len(key) % size == 0 and len(page.slots) == size, "a whole page", "part of one"),
+            (len(key) == size or key[:-size] in table, "the page before it", "a gap"),
+            (page.live or state.geometry.hybrid, "live", "a tombstone with one pool"),
+        ):
+            if not holds:
+                raise properties.CacheMalformed([(f"cached {describe(key)}", expected, actual)])
+    return table
+
+
+def judge_locks(state: CacheState, command: Command, before: Table) -> None:
+    """Recompute the locks from their holders. How far past a window one reaches is policy."""
+    table, window = state.table, state.geometry.window
+    paths: set[bytes] = set()
+    windows: set[bytes] = set()
+    may_hold_swa: set[bytes] = set()
+    for request in state.requests.values():
+        protected = request.row.protected
+        paths.update(path := state.path(request.tokens, protected))
+        if request.swa_lock is not SwaLock.RELEASED:
+            may_hold_swa.update(path)
+        if request.swa_lock is SwaLock.HELD:
+            windows.update(state.path(request.tokens, protected, protected - window))
+
+    unlocks = isinstance(command, c.Ending | c.Checkpoint | c.UnlockSwa | c.Preallocate)
+    for key, old in before.items():
+        new = table.get(key)
+        if old.full_locked and key in paths and (new is None or new.slots[0] != old.slots[0]):
+            raise properties.EvictedLocked([(f"cached {describe(key)}", "kept", "freed")])
+        if (
+            old.live
+            and old.swa_locked
+            and (key in windows or not unlocks)
+            and not (new and new.live)
+        ):
+            raise properties.EvictedLocked([(f"the peer of {describe(key)}", "kept", "freed")])
+
+    for name, request in state.requests.items():
+        for key in state.path(request.tokens, request.row.protected):
+            span = slice(len(key) - state.page_size, len(key))
+            cached = list(table[key].slots) if key in table else "a cached page"
+            if (slots := list(request.row.slots[span])) != cached:
+                raise properties.RowDetached([(f"{name}[{span.start}:{span.stop}]", cached, slots)])
+
+    for key, page in table.items():
+        sides = [("full", page.full_locked, key in paths, key in paths)]
+        if state.geometry.hybrid:
+            sides.append(
+                ("SWA", page.swa_locked, page.live and key in windows, key in may_hold_swa)
+            )
+        for side, locked, must, may in sides:
+            if must and not locked:
+                raise properties.LockMissing([(f"{side} lock on {describe(key)}", "held", "none")])
+            if locked and not may:
+                raise properties.LockLeaked([(f"{side} lock on {describe(key)}", "none", "held")])
+
+
+def judge_sizes(state: CacheState, after: CacheSnapshot) -> None:
+    pages = state.table.values()
+    full_evictable, swa_evictable = state.evictable()
+    expected = {
+        "full_available": state.pools.full.free_count(),
+        "full_evictable": full_evictable,
+        "full_protected": len(pages) - full_evictable,
+        "swa_available": state.pools.swa.free_count(),
+        "swa_evictable": swa_evictable,
+        "swa_protected": sum(page.live for page in pages) - swa_evictable,
+    }
+    rows = [(name, expected[name] * state.page_size, size) for name, size in after.sizes.items()]
+    if wrong := [row for row in rows if row[1] != row[2]]:
+        raise properties.SizeWrong(wrong)
+
+
+def judge_eviction(state: CacheState, command: c.Evict | c.Flush, before: Table) -> None:
+    """Sufficient means that the demand is met, or that nothing unlocked remains."""
+    size, table = state.page_size, state.table
+    everything = len(before) * size
+    demands = (command.full, command.swa) if isinstance(command, c.Evict) else (everything, 0)
+    freed_full = len(before) - len(table)
+    freed_swa = sum(page.live for page in before.values()) - sum(p.live for p in table.values())
+    for pool, demand, freed, left in zip(
+        ("full", "SWA"), demands, (freed_full, freed_swa), state.evictable(), strict=True
+    ):
+        if freed * size < demand and left:
+            actual = f"{freed * size}, with {left * size} more unlocked"
+            raise properties.EvictShort([(f"{pool} tokens freed", demand, actual)])

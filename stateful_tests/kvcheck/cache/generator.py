@@ -1,0 +1,165 @@
+"""Acts as a legal scheduler, from the oracle's state. It knows no target and no bug.
+
+Several requests run at once, over three distinct tokens so that prefixes collide, in pools that
+hold few of them. Lengths are aimed at the edges of pages and of the window.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from kvcheck.configuration import Configuration
+from kvcheck.generator import Generator, Move, Proposer, name_for
+from kvcheck.picks import Picks
+from kvoracle import Geometry, Variant
+from kvoracle.cache import commands as c
+from kvoracle.cache.state import CacheState, Request
+from kvoracle.commands import BeginGroup, Command, EndGroup, Growth
+
+_TOKENS = (0, 0, 0, 1, 2)
+_SPARE_PAGES = (1, 2, 4, 6, 8, 10, 12, 16, 20, 28)
+_CROWDS = (1, 2, 2, 3, 3, 4, 6)
+
+
+def draw_geometry(configuration: Configuration, picks: Picks) -> Geometry:
+    """The window is below, at or above a page, with any remainder."""
+    variant, size = configuration.variant, configuration.page_size
+    remainder = picks.one_of((picks.below(size), picks.below(size), 0, size - 1))
+    whole_pages = picks.between(1, 6) if size == 1 else picks.one_of((0, 1, 1, 2, 3))
+    window = 0 if variant is Variant.SINGLE else whole_pages * size + remainder or size
+    window_pages = -(-window // size)
+    pages = 2 * window_pages + picks.one_of(_SPARE_PAGES)
+    swa_pages = picks.between(window_pages + 1, pages + 1) if variant is Variant.HYBRID else 0
+    return Geometry(variant, size, pages, swa_pages, window)
+
+
+class CacheGenerator(Generator):
+    def __init__(self, state: CacheState, offers: Callable[[type[Command]], bool]) -> None:
+        self._state = state
+        self._offers = offers
+        self._names_used = 0
+
+    def moves(self) -> list[Move]:
+        table: list[tuple[type[Command], int, Proposer]] = [
+            (c.Admit, 8, lambda picks: self._admit(c.Admit, picks)),
+            (c.AdmitShielded, 1, lambda picks: self._admit(c.AdmitShielded, picks)),
+            (c.Readmit, 3, self._readmit),
+            (c.Prefill, 12, self._prefill),
+            (c.Preallocate, 2, self._on_any(c.Preallocate)),
+            (c.Decode, 8, self._decode),
+            (c.Reserve, 2, self._reserve),
+            (c.Commit, 6, self._commit),
+            (c.Checkpoint, 6, self._checkpoint),
+            (c.Finish, 4, self._on_any(c.Finish)),
+            (c.Abort, 1, self._abort),
+            (c.Retract, 1, self._on_any(c.Retract)),
+            (c.UnlockSwa, 3, self._on_any(c.UnlockSwa)),
+            (c.Evict, 4, self._evict),
+            (c.Flush, 1, lambda picks: c.Flush() if self._state.table else None),
+            (BeginGroup, 1, lambda picks: BeginGroup() if self._state.requests else None),
+            (EndGroup, 4, lambda picks: EndGroup()),
+        ]
+        needed = (c.Admit, c.Prefill, c.Checkpoint, c.Finish, c.Abort, EndGroup)
+        return [
+            Move(weight, propose, optional=kind not in needed)
+            for kind, weight, propose in table
+            if self._offers(kind)
+        ]
+
+    def drain(self) -> Iterator[Command]:
+        state = self._state
+        for name in list(state.requests):
+            # Whichever of these the request's state allows.
+            yield from (c.Finish(name), c.Checkpoint(name), c.Abort(name))
+        yield EndGroup()
+        if state.table:
+            yield c.Evict(full=len(state.table) * state.page_size)
+
+    def _admit(self, kind: type[c.Admit], picks: Picks) -> Command | None:
+        state = self._state
+        if len(state.requests) >= picks.one_of(_CROWDS):
+            return None
+        known = [request.tokens for request in state.requests.values()]
+        known += sorted(state.table, key=lambda key: (-len(key), key))[:4]
+        base = picks.one_of(known) if known and not picks.one_in(6) else b""
+        prompt = base[: self._length(picks)] if picks.one_in(3) else base
+        beyond = picks.one_of((0, 1, self._length(picks), self._length(picks) - len(prompt)))
+        prompt += bytes([picks.one_of(_TOKENS)]) * max(beyond, not prompt)
+        prompt = prompt[: state.geometry.pages * state.page_size + picks.one_of((0, 0, 1))]
+        self._names_used += 1
+        return kind(name_for(self._names_used - 1), _stretches(prompt))
+
+    def _readmit(self, picks: Picks) -> Command | None:
+        waiting = list(self._state.retracted)
+        return c.Readmit(picks.one_of(waiting)) if waiting else None
+
+    def _prefill(self, picks: Picks) -> Command | None:
+        batch = []
+        for name in self._batch(lambda request: request.prompt_left > 0, picks):
+            request = self._state.requests[name]
+            chunk = self._length(picks) if picks.one_in(3) else request.prompt_left
+            batch.append(Growth(name, min(chunk, request.prompt_left)))
+        return self._seldom_refused(c.Prefill(tuple(batch)), picks)
+
+    def _decode(self, picks: Picks) -> Command | None:
+        names = self._batch(lambda request: not request.prompt_left, picks)
+        batch = tuple(c.NextToken(name, picks.one_of(_TOKENS)) for name in names)
+        return self._seldom_refused(c.Decode(batch), picks)
+
+    def _reserve(self, picks: Picks) -> Command | None:
+        names = self._batch(lambda request: not request.prompt_left, picks)
+        drafts = picks.between(1, 2 * self._state.page_size + 1)
+        return self._seldom_refused(c.Reserve(drafts, tuple(names)), picks)
+
+    def _commit(self, picks: Picks) -> Command | None:
+        for name in self._batch(lambda request: request.drafted > request.row.committed, picks):
+            request = self._state.requests[name]
+            accepted = picks.between(1, request.drafted - request.row.committed)
+            return c.Commit(name, (c.Tokens(picks.one_of(_TOKENS), accepted),))
+        return None
+
+    def _checkpoint(self, picks: Picks) -> Command | None:
+        """Mostly where there is a new page to cache."""
+        size, anyone = self._state.page_size, picks.one_in(3)
+        names = self._batch(lambda r: anyone or r.row.committed - r.row.protected >= size, picks)
+        return c.Checkpoint(names[0]) if names else None
+
+    def _abort(self, picks: Picks) -> Command | None:
+        """Mostly a request that can get no further."""
+        state, anyone = self._state, picks.one_in(2)
+        names = picks.some_of(list(state.requests), len(state.requests))
+        stuck = [name for name in names if not state.fits(c.Prefill((Growth(name, 1 << 30),)))]
+        return next((c.Abort(name) for name in (names if anyone else stuck)), None)
+
+    def _evict(self, picks: Picks) -> Command | None:
+        state = self._state
+        if not any(state.evictable()) and not picks.one_in(8):
+            return None
+        full, swa = (picks.between(1, pages * state.page_size + 1) for pages in state.evictable())
+        if state.geometry.variant is Variant.SINGLE:
+            return c.Evict(full)
+        # Mostly the SWA pool alone, which is what makes tombstones.
+        return picks.one_of((c.Evict(0, swa), c.Evict(0, 1), c.Evict(full), c.Evict(full, swa)))
+
+    def _on_any(self, kind: Callable[[str], Command]) -> Proposer:
+        def propose(picks: Picks) -> Command | None:
+            names = list(self._state.requests)
+            return kind(picks.one_of(names)) if names else None
+
+        return propose
+
+    def _batch(self, ready: Callable[[Request], bool], picks: Picks) -> list[str]:
+        names = [name for name, request in self._state.requests.items() if ready(request)]
+        return picks.some_of(names, picks.one_of((1, 2, len(names))))
+
+    def _seldom_refused(self, command: Command, picks: Picks) -> Command | None:
+        return command if self._state.fits(command) or picks.one_in(4) else None
+
+    def _length(self, picks: Picks) -> int:
+        """Some pages and windows, give or take a token, or anywhere in the next page."""
+        size, window = self._state.page_size, self._state.geometry.window
+        edge = picks.one_of((1, 0, 2, 3, 4)) * size + picks.one_of((0, 1, 1, 2)) * window
+        return max(1, edge + picks.one_of((0, 1, -1, picks.below(size))))
+
+
+def _stretches(tokens: bytes) -> tuple[c.Tokens, ...]:
+    return tuple(c.Tokens(token, len(list(same))) for token, same in groupby(tokens))

@@ -1,0 +1,105 @@
+"""The lockstep of the cache layer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from kvcheck.cache.calls import CallSpy
+from kvcheck.cache.engine import CacheEngine
+from kvcheck.cache.situations import situation
+from kvcheck.configuration import Setup
+from kvcheck.errors import CheckError
+from kvcheck.failures import Situation
+from kvcheck.journal import Journal
+from kvcheck.lockstep import Lockstep
+from kvcheck.monitor import Monitor, one_line
+from kvoracle import Illegal, Violation
+from kvoracle.cache import commands as c
+from kvoracle.cache import legality
+from kvoracle.cache.oracle import CacheOracle
+from kvoracle.cache.snapshot import CacheSnapshot
+from kvoracle.commands import Command
+
+
+class CacheLockstep(Lockstep):
+    def __init__(
+        self, engine: CacheEngine, setup: Setup, monitor: Monitor, journal: Journal
+    ) -> None:
+        super().__init__(setup, monitor, journal)
+        self.engine = engine
+        self.oracle = CacheOracle(setup.geometry, engine.caches_prefixes)
+        self._spy = CallSpy(engine.allocator, setup.geometry)
+
+    def offers(self, kind: type[Command]) -> bool:
+        applies = legality.applies(kind, self.setup.geometry.variant)
+        return applies and _method(kind) in self.engine.operations
+
+    def unchecked_operations(self) -> set[str]:
+        variant = self.setup.geometry.variant
+        needed = {_method(kind) for kind in c.CACHE_COMMANDS if legality.applies(kind, variant)}
+        return needed - self.engine.operations.keys()
+
+    def check(self, command: Command) -> None:
+        self.oracle.check(command)
+        if not self.offers(type(command)):
+            raise Illegal(f"this target has no {command.verb}")
+        verb = "admit" if isinstance(command, c.Readmit) else command.verb
+        if reason := self.engine.why_not(verb, c.requests_of(command)):
+            raise Illegal(reason)
+
+    def situation(self, command: Command) -> Situation:
+        return situation(self.oracle, command)
+
+    def operation(self, command: Command) -> str:
+        return self.engine.operations[_method(type(command))]
+
+    def _run(self, command: Command) -> Iterator[Violation]:
+        method = getattr(self.engine, _method(type(command)))
+        try:
+            returned = self.monitor.call(self.operation(command), method, *self._arguments(command))
+        finally:
+            # No settle is excused here: rows and trees have no need of one.
+            if self.engine.allocator.may_sync:
+                self.monitor.syncs.clear()
+            illegal_calls, self._spy.violations = self._spy.violations, []
+            yield from illegal_calls
+        result = returned.tolist() if isinstance(returned, Tensor) else returned
+        if not isinstance(command, c.Allocation):
+            result = None
+        yield from self.oracle.step(command, result, self.snapshot())
+
+    def snapshot(self) -> CacheSnapshot:
+        engine = self.engine
+        allocator = engine.allocator.snapshot(self.setup.geometry.variant)[0]
+        try:
+            return CacheSnapshot(allocator, engine.cached_pages(), engine.rows(), engine.sizes())
+        except CheckError:
+            raise
+        except Exception as error:
+            raise CheckError(f"cannot read the cache's state: {one_line(error)}") from error
+
+    def _arguments(self, command: Command) -> tuple[Any, ...]:
+        oracle = self.oracle
+        if isinstance(command, c.Admit):
+            return command.request, c.spell(command.prompt), isinstance(command, c.AdmitShielded)
+        if isinstance(command, c.Readmit):
+            earlier = oracle.retracted[command.request]
+            return command.request, earlier.tokens, earlier.shield > 0
+        if isinstance(command, c.Prefill):
+            lengths = oracle.lengths_after(command).items()
+            return ([(name, stop - oracle.requests[name].row.committed) for name, stop in lengths],)
+        if isinstance(command, c.Decode):
+            return (command.batch,)
+        if isinstance(command, c.Reserve):
+            return command.requests, command.drafts
+        if isinstance(command, c.Commit):
+            return command.request, c.spell(command.accepted)
+        if isinstance(command, c.Evict):
+            return command.full, command.swa
+        return tuple(c.requests_of(command))
+
+
+def _method(kind: type[Command]) -> str:
+    """Of `CacheEngine`."""
+    return "admit" if issubclass(kind, c.Admit | c.Readmit) else kind.verb
