@@ -1,8 +1,21 @@
-"""KV-cache slot allocators whose operations do not wait for the device. See docs/kvpool.md."""
+"""KV-cache allocators and prefix caches whose operations do not wait for the device.
 
+See docs/kvpool.md and docs/kvpool-cache.md.
+"""
+
+from kvpool.cache import Cache, ChunkCache, RadixCache, Request
 from kvpool.debug import PageMismatchError
 from kvpool.hybrid import HybridAllocator
 from kvpool.pool import PoolAllocator
 from kvpool.pure_swa import PureSWAAllocator
 
-__all__ = ["HybridAllocator", "PageMismatchError", "PoolAllocator", "PureSWAAllocator"]
+__all__ = [
+    "Cache",
+    "ChunkCache",
+    "HybridAllocator",
+    "PageMismatchError",
+    "PoolAllocator",
+    "PureSWAAllocator",
+    "RadixCache",
+    "Request",
+]

@@ -35,6 +35,11 @@ class Allocator(ABC):
         """How often the host has had to wait for the page count of set-shaped frees."""
         return self._ledger.settle_count
 
+    @property
+    def in_free_group(self) -> bool:
+        """Whether a free group is open."""
+        return self._ledger.in_group
+
     @abstractmethod
     def available_size(self) -> int:
         """Return the exact number of slots that could be allocated. This may settle."""

@@ -1,0 +1,18 @@
+"""Request rows, window eviction and prefix caching above an allocator. See docs/kvpool-cache.md."""
+
+from kvpool.cache.base import Cache
+from kvpool.cache.chunk import ChunkCache
+from kvpool.cache.radix import RadixCache
+from kvpool.cache.request import Request
+from kvpool.cache.results import CachedRun, PerPool, Preallocation, Sizes
+
+__all__ = [
+    "Cache",
+    "CachedRun",
+    "ChunkCache",
+    "PerPool",
+    "Preallocation",
+    "RadixCache",
+    "Request",
+    "Sizes",
+]

@@ -1,0 +1,116 @@
+"""kvpool's caches as an engine for the cache layer."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+import kvpool
+from kvcheck.allocator.adapter import AllocatorEngine
+from kvcheck.cache.engine import CacheEngine, pages_of_node
+from kvoracle.cache.snapshot import CachedPage, Row
+from kvoracle.geometry import Geometry, Variant
+
+_OPERATIONS = (
+    *("admit", "prefill", "decode", "reserve", "commit", "checkpoint"),
+    *("finish", "abort", "retract", "evict", "flush", "free_group_begin", "free_group_end"),
+)
+
+
+class BuiltinCache(CacheEngine):
+    def __init__(
+        self, allocator: AllocatorEngine, geometry: Geometry, options: Mapping[str, str]
+    ) -> None:
+        self.allocator = allocator
+        self.caches_prefixes = options.get("cache", "radix") == "radix"
+        operations = list(_OPERATIONS)
+        if geometry.hybrid:
+            operations.append("preallocate")
+        if geometry.hybrid and self.caches_prefixes:
+            operations.append("unlock_swa")
+        self.operations = {name: name for name in operations}
+        self._geometry = geometry
+        self._requests: dict[str, kvpool.Request] = {}
+        self._cache = (kvpool.RadixCache if self.caches_prefixes else kvpool.ChunkCache)(
+            allocator.allocator,
+            row_count=geometry.row_count,
+            row_length=geometry.row_length,
+            window=geometry.window or None,
+            eviction_interval=int(options.get("interval", "1")),
+        )
+
+    def admit(self, request: str, prompt: bytes, shielded: bool) -> None:
+        self._requests[request] = self._cache.admit(prompt, shielded=shielded)
+
+    def prefill(self, batch: Sequence[tuple[str, int]]) -> Tensor | None:
+        return self._cache.prefill(*self._columns(batch))
+
+    def decode(self, batch: Sequence[tuple[str, int]]) -> Tensor | None:
+        return self._cache.decode(*self._columns(batch))
+
+    def preallocate(self, request: str) -> bool:
+        return self._cache.preallocate(self._requests[request]) is not None
+
+    def reserve(self, requests: Sequence[str], token_count: int) -> bool:
+        batch = [self._requests[name] for name in requests]
+        return self._cache.reserve(batch, token_count) is not None
+
+    def commit(self, request: str, tokens: bytes) -> None:
+        self._cache.commit(self._requests[request], tokens)
+
+    def checkpoint(self, request: str) -> None:
+        self._cache.checkpoint(self._requests[request])
+
+    def unlock_swa(self, request: str) -> None:
+        self._cache.unlock_swa(self._requests[request])
+
+    def finish(self, request: str) -> None:
+        self._cache.finish(self._requests.pop(request))
+
+    def abort(self, request: str) -> None:
+        self._cache.abort(self._requests.pop(request))
+
+    def retract(self, request: str) -> None:
+        self._cache.retract(self._requests.pop(request))
+
+    def evict(self, full_tokens: int, swa_tokens: int) -> None:
+        self._cache.evict(full_tokens, swa_tokens)
+
+    def flush(self) -> None:
+        self._cache.flush()
+
+    def cached_pages(self) -> Sequence[CachedPage]:
+        pages: list[CachedPage] = []
+        prefix = b""
+        for run in self._cache.cached_runs():
+            prefix = prefix[: run.start] + bytes(run.tokens)
+            pages += pages_of_node(
+                prefix,
+                run.slots.tolist(),
+                self._geometry.page_size,
+                live=run.live,
+                full_locked=run.full_locked,
+                swa_locked=run.swa_locked,
+            )
+        return pages
+
+    def rows(self) -> Mapping[str, Row]:
+        return {
+            name: Row(
+                self._cache.slots(request).tolist(),
+                request.committed,
+                request.protected,
+                request.floor,
+                request.prompt_length if request.shield else 0,
+            )
+            for name, request in self._requests.items()
+        }
+
+    def sizes(self) -> Mapping[str, int]:
+        states = self._cache.sizes()._asdict()
+        sizes = {f"full_{state}": counts.full for state, counts in states.items()}
+        if self._geometry.variant is not Variant.SINGLE:
+            sizes |= {f"swa_{state}": counts.swa for state, counts in states.items()}
+        return sizes
+
+    def _columns(self, batch: Sequence[tuple[str, int]]) -> tuple[list[kvpool.Request], list[int]]:
+        return [self._requests[name] for name, _ in batch], [number for _, number in batch]
