@@ -112,6 +112,26 @@ def take_swa_pages(
     mapping[page_mates] = 0
 
 
+def assign_rows(
+    programs: int,
+    *,
+    req_pool_indices: Memory,
+    req_to_token: Memory,
+    start_offset: Memory,
+    end_offset: Memory,
+    out_cache_loc: Memory,
+    pool_len: int,
+    bs_upper: int,
+) -> None:
+    """Deal the slots that were reserved for drafts out to the requests' rows."""
+    dealt = 0
+    for request in range(programs):
+        row = req_to_token[int(req_pool_indices[request]) * pool_len :]
+        start, stop = int(start_offset[request]), int(end_offset[request])
+        row[start:stop] = out_cache_loc[dealt : dealt + stop - start]
+        dealt += stop - start
+
+
 def _free_page(free_pages: Memory, index: int) -> int:
     # Older releases launch first, and discard the result if the pool turns out to be short.
     return int(free_pages[index]) if index < len(free_pages) else _GARBAGE_PAGE
@@ -120,5 +140,6 @@ def _free_page(free_pages: Memory, index: int) -> int:
 BY_KERNEL_NAME: dict[str, Callable[..., None]] = {
     "alloc_decode_kernel": decode,
     "alloc_extend_kernel": extend,
+    "assign_req_to_token_pool": assign_rows,
     "get_and_clear_swa_pages_kernel": take_swa_pages,
 }

@@ -3,17 +3,22 @@
 from typing import Any
 
 from kvcheck.allocator.adapter import AllocatorEngine
+from kvcheck.cache.engine import CacheEngine
 from kvcheck.configuration import Configuration, Setup
 from kvcheck.targets.base import BOOLEAN, Target
 from kvcheck.targets.sglang import loader, source
 from kvcheck.targets.sglang.allocators import Allocators, free_pages
+from kvcheck.targets.sglang.cache import catalog
+from kvcheck.targets.sglang.cache.layer import CacheLayer
 from kvoracle import Variant
 
 _PAGED_ONLY = frozenset({"alloc_extend", "alloc_decode", "alloc_extend_swa_tail"})
 _INTERPRETER_COST = 20.0
+_UNSERVED_COST = 4.0  # So that most steps go to the cache that servers use.
 
 
 class SGLang(Target):
+    layers = ("allocator", "cache")
     page_sizes = (1, 2, 4, 16)
 
     def __init__(self, name: str, device: str) -> None:
@@ -21,9 +26,17 @@ class SGLang(Target):
         self._release = loader.load(source.locate(name))
         self._allocators = Allocators(self._release, device)
         self._kernel_modes = tuple(self._allocators.kernel_modes)
-        self.option_values = {"need_sort": BOOLEAN, "kernels": self._kernel_modes}
+        self._caches = CacheLayer(self._release, self._allocators, device)
+        self.option_values = {
+            "need_sort": BOOLEAN,
+            "kernels": self._kernel_modes,
+            "cache": (catalog.UNIFIED, catalog.RADIX, catalog.CHUNK),
+            "core": catalog.cores(self._release),
+        }
 
     def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
+        if layer == "cache" and (reason := catalog.why_too_old(self._release)):
+            return reason
         if variant not in self._allocators.variants:
             return f"this release has no {variant} allocator"
         if page_size & (page_size - 1):
@@ -33,6 +46,8 @@ class SGLang(Target):
     def searched_options(
         self, layer: str, variant: Variant, page_size: int
     ) -> dict[str, tuple[str, ...]]:
+        if layer == "cache":  # Free-list order and kernels are the allocator layer's to search.
+            return {"cache": catalog.caches(self._release, variant)}
         # At page size 1 the only kernel is the one that later releases have for segment frees.
         has_kernel = page_size > 1 or (
             variant is Variant.HYBRID
@@ -42,9 +57,16 @@ class SGLang(Target):
         return {"need_sort": BOOLEAN, "kernels": kernels}
 
     def step_cost(self, configuration: Configuration) -> float:
-        return _INTERPRETER_COST if ("kernels", "interpreted") in configuration.options else 1.0
+        options = dict(configuration.options)
+        cost = _INTERPRETER_COST if options.get("kernels") == "interpreted" else 1.0
+        if configuration.layer == "cache":
+            served = options["cache"] == self._caches.served(configuration.variant)
+            return cost if served else cost * _UNSERVED_COST
+        return cost
 
-    def build(self, setup: Setup) -> AllocatorEngine:
+    def build(self, setup: Setup) -> AllocatorEngine | CacheEngine:
+        if setup.layer == "cache":
+            return self._caches.build(setup)
         geometry, options = setup.geometry, dict(setup.options)
         page_size = geometry.page_size
         allocator = self._allocators.build(
@@ -64,4 +86,5 @@ class SGLang(Target):
             "version": self._release.source.version,
             "kernels": self._allocators.kernels_used(),
             "stubs": self._release.stubs(),
+            **self._caches.details(),
         }

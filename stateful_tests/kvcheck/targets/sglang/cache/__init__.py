@@ -1,0 +1,1 @@
+"""Drives SGLang's real caches, requests and batches, in place of its scheduler."""

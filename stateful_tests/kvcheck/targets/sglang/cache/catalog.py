@@ -1,0 +1,42 @@
+"""Which caches a release has. Read from its list of files, so that asking imports nothing."""
+
+from typing import NamedTuple
+
+from kvcheck.targets.sglang.loader import Release
+from kvoracle import Variant
+
+UNIFIED = "unified"  # UnifiedRadixCache.
+RADIX = "radix"  # The tree that was written for one variant alone.
+CHUNK = "chunk"  # What --disable-radix-cache selects.
+
+PYTHON = "python"
+RUST = "rust"
+
+
+class Member(NamedTuple):
+    module: str
+    name: str
+
+
+RADIX_CLASSES = {
+    Variant.HYBRID: Member("srt.mem_cache.swa_radix_cache", "SWARadixCache"),
+    Variant.SINGLE: Member("srt.mem_cache.radix_cache", "RadixCache"),
+    Variant.PURE_SWA: Member("srt.mem_cache.pure_swa_radix_cache", "PureSWARadixCache"),
+}
+
+
+def why_too_old(release: Release) -> str | None:
+    # Recognised by what old releases have, so that a new one fails loudly and is never skipped.
+    if release.has_module("srt.mem_cache.hi_mamba_radix_cache"):
+        return "kvcheck drives SGLang's caches from 0.5.18 on, and only the allocator before that"
+    return None
+
+
+def caches(release: Release, variant: Variant) -> tuple[str, ...]:
+    unified = () if variant is Variant.PURE_SWA else (UNIFIED,)
+    radix = (RADIX,) if release.has_module(RADIX_CLASSES[variant].module) else ()
+    return *unified, *radix, CHUNK
+
+
+def cores(release: Release) -> tuple[str, ...]:
+    return (PYTHON, RUST) if release.has_module("srt.mem_cache.rust_tree_core") else (PYTHON,)

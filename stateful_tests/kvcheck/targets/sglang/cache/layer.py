@@ -1,0 +1,81 @@
+"""The cache layer of one release: what can be chosen, and what was really run."""
+
+from functools import cached_property
+from typing import Any
+
+from kvcheck.configuration import Setup
+from kvcheck.errors import CheckError
+from kvcheck.sync import SyncWatch
+from kvcheck.targets.sglang.allocators import Allocators
+from kvcheck.targets.sglang.cache import catalog
+from kvcheck.targets.sglang.cache.blame import blamed
+from kvcheck.targets.sglang.cache.engine import SGLangCache
+from kvcheck.targets.sglang.cache.scene import Scene, core_of
+from kvcheck.targets.sglang.loader import Release
+from kvoracle import Geometry, Variant
+
+IMITATED = (
+    "the order of the scheduler's calls, without overlap",
+    "admission's lock and its budget",
+    "merging requests into a decode batch",
+    "the model: its config, its tokens and which drafts it accepts",
+    "raising a prefill-aware model's shield",
+)
+
+
+class CacheLayer:
+    def __init__(self, release: Release, allocators: Allocators, device: str) -> None:
+        self._release = release
+        self._allocators = allocators
+        self._device = device
+        self._served: dict[Variant, str] = {}
+        self._built: set[str] = set()
+        self._cores: set[str] = set()
+
+    @cached_property
+    def scene(self) -> Scene:
+        """Loaded on first use."""
+        return blamed(Scene)(self._release, self._allocators, self._device)
+
+    def why_unsupported(self, variant: Variant, cache: str) -> str | None:
+        if cache in (caches := catalog.caches(self._release, variant)):
+            return None
+        return f"it has no {cache} cache for the {variant} variant, only {' and '.join(caches)}"
+
+    def served(self, variant: Variant) -> str:
+        """The cache that SGLang's factory builds for a server with no flags."""
+        if variant not in self._served:
+            window = 0 if variant is Variant.SINGLE else 1
+            geometry = Geometry(variant, 1, 1, int(variant is Variant.HYBRID), window)
+            scene = self.scene
+            with SyncWatch(emulate=self._device == "cpu"):
+                tree = scene.build(geometry, core=catalog.PYTHON)
+            self._served[variant] = catalog.UNIFIED if core_of(tree) else catalog.RADIX
+        return self._served[variant]
+
+    def build(self, setup: Setup) -> SGLangCache:
+        geometry, options = setup.geometry, dict(setup.options)
+        if reason := self.why_unsupported(geometry.variant, options["cache"]):
+            raise CheckError(f"cannot check this SGLang: {reason}; choose a --variant")
+        tree = self.scene.build(
+            geometry,
+            options["cache"],
+            options.get("core"),
+            need_sort=options.get("need_sort") == "true",
+            kernels=options.get("kernels"),
+        )
+        self._built.add(type(tree).__name__ + (" (disabled)" if _is_disabled_tree(tree) else ""))
+        self._cores.update(filter(None, [core_of(tree)]))
+        return SGLangCache(self.scene, geometry, tree)
+
+    def details(self) -> dict[str, Any]:
+        if not self._built:
+            return {}
+        imitated = list(IMITATED)
+        if catalog.RUST in self._cores:
+            imitated.append("the Rust core's keys, read as the tokens last written to its slots")
+        return {"caches": sorted(self._built), "core": sorted(self._cores), "imitated": imitated}
+
+
+def _is_disabled_tree(tree: Any) -> bool:
+    return bool(tree.disable) and "Radix" in type(tree).__name__

@@ -1,0 +1,125 @@
+"""Lists the pages of each kind of tree, and the sizes that it reports."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from kvcheck.cache.engine import pages_of_node
+from kvcheck.errors import CheckError
+from kvcheck.targets.sglang.cache.api import spelling
+from kvoracle import Geometry, Variant
+from kvoracle.cache.snapshot import CachedPage
+
+_NodeReader = Callable[[Any, bytes], Iterator[CachedPage]]
+
+
+def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
+    size = geometry.page_size
+
+    def of_unified(node: Any, prefix: bytes) -> Iterator[CachedPage]:
+        # The full pool's component comes first, and with one pool it stands for both.
+        full, swa = (node.component_data[tree.tree_components[side]] for side in (0, -1))
+        live = swa.value is not None
+        return pages_of_node(
+            prefix,
+            full.value.tolist(),
+            size,
+            live=live,
+            full_locked=full.lock_ref > 0,
+            swa_locked=swa.lock_ref > 0,
+            peers=swa.value.tolist() if live and swa is not full else None,
+        )
+
+    def of_hybrid(node: Any, prefix: bytes) -> Iterator[CachedPage]:
+        return pages_of_node(
+            prefix,
+            node.value.tolist(),
+            size,
+            live=not node.swa_tombstone,
+            full_locked=node.full_lock_ref > 0,
+            swa_locked=node.swa_lock_ref > 0,
+        )
+
+    def of_one_pool(node: Any, prefix: bytes) -> Iterator[CachedPage]:
+        locked = node.lock_ref > 0
+        slots = node.value.tolist()
+        return pages_of_node(prefix, slots, size, live=True, full_locked=locked, swa_locked=locked)
+
+    readers: dict[str, _NodeReader] = {
+        "component_data": of_unified,
+        "swa_tombstone": of_hybrid,
+        "lock_ref": of_one_pool,
+    }
+    read = readers[spelling(tree.root_node, *readers)]
+    pages: list[CachedPage] = []
+    stack = [(child, b"") for child in tree.root_node.children.values()]
+    while stack:
+        node, above = stack.pop()
+        prefix = above + bytes(list(node.key))
+        pages += read(node, prefix)
+        stack += [(child, prefix) for child in node.children.values()]
+    return pages
+
+
+def rust_pages(core: Any, geometry: Geometry, tokens: Mapping[int, int]) -> list[CachedPage]:
+    """The Rust core shows no nodes and no keys, only chains of slots.
+
+    So a slot stands for the token that was last written to it, which `tokens` gives. A wrong key
+    then shows at the next match, and not at once.
+    """
+
+    def slots_that_are(*, unlocked: bool, live: bool) -> set[int]:
+        return set(core.walk_for_kv_canary(unlocked, live).slot_indices.tolist())
+
+    unlocked = swa_unlocked = slots_that_are(unlocked=True, live=False)
+    walk = core.walk_for_kv_canary(False, False)
+    slots, positions = walk.slot_indices.tolist(), walk.positions.tolist()
+    live = set(slots)
+    if geometry.hybrid:
+        live = slots_that_are(unlocked=False, live=True)
+        swa_unlocked = slots_that_are(unlocked=True, live=True)
+
+    size, pages = geometry.page_size, []
+    path: list[int] = []
+    for slot, position, previous in zip(
+        slots, positions, walk.prev_slot_indices.tolist(), strict=True
+    ):
+        del path[position:]
+        if len(path) != position or (path and path[-1] != previous):
+            raise CheckError("SGLang's Rust core does not list its slots depth first")
+        path.append(slot)
+        if len(path) % size == 0:
+            prefix = bytes(tokens.get(cached, 0) for cached in path)
+            swa_locked = slot in live and slot not in swa_unlocked
+            pages.append(
+                CachedPage(prefix, path[-size:], slot in live, slot not in unlocked, swa_locked)
+            )
+    return pages
+
+
+def sizes(tree: Any, variant: Variant) -> dict[str, int]:
+    """Those that SGLang's scheduler reads for this variant."""
+    allocator = tree.token_to_kv_pool_allocator
+    if variant is Variant.SINGLE:
+        return {
+            "full_available": allocator.available_size(),
+            "full_evictable": tree.evictable_size(),
+            "full_protected": tree.protected_size(),
+        }
+    if hasattr(tree, "window_evictable_size"):
+        (window,) = allocator.window_pool_names()
+        evictable, protected = (
+            tree.window_evictable_size(window),
+            tree.window_protected_size(window),
+        )
+    else:
+        evictable, protected = tree.swa_evictable_size(), tree.swa_protected_size()
+    swa = {"available": allocator.swa_available_size(), "evictable": evictable}
+    swa["protected"] = protected
+    if variant is Variant.PURE_SWA:  # The oracle calls the only pool the full one.
+        return {f"full_{name}": size for name, size in swa.items()}
+    return {
+        "full_available": allocator.full_available_size(),
+        "full_evictable": tree.full_evictable_size(),
+        "full_protected": tree.full_protected_size(),
+        **{f"swa_{name}": size for name, size in swa.items()},
+    }
