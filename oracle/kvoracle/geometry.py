@@ -16,6 +16,7 @@ class Geometry:
     page_size: int
     pages: int
     swa_pages: int = 0  # Only a hybrid has a second pool.
+    window: int = 0  # In tokens. Only a cache has one, and not on a single pool.
 
     def __post_init__(self) -> None:
         if self.page_size < 1:
@@ -28,10 +29,22 @@ class Geometry:
             raise ValueError(f"the {self.variant} variant has one pool, so it takes no SWA pages")
         if self.variant is Variant.PURE_SWA and self.page_size != 1:
             raise ValueError(f"the pure-swa variant has page size 1, not {self.page_size}")
+        if self.window < 0 or (self.window and self.variant is Variant.SINGLE):
+            raise ValueError(f"the {self.variant} variant cannot have a window of {self.window}")
 
     @property
     def hybrid(self) -> bool:
         return self.variant is Variant.HYBRID
+
+    @property
+    def row_count(self) -> int:
+        """How many requests a cache must be able to run at once."""
+        return 8
+
+    @property
+    def row_length(self) -> int:
+        """No request grows longer. With window eviction, one can outgrow an all-SWA pool."""
+        return (2 * self.pages + 32) * self.page_size
 
     def pages_for(self, token_count: int) -> int:
         return -(-token_count // self.page_size)
