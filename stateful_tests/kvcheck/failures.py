@@ -44,7 +44,9 @@ class Failure:
         violation = self.violation
         located = violation.category is Category.SYNC or isinstance(violation, _LOCATED)
         sites = {row.subject for row in violation.differences} if located else set()
-        return Symptom(violation.name, self.operation, frozenset(sites))
+        # Many of a cache's operations reach the same line of its allocator, and that is one fault.
+        by_site_alone = sites and self.trace.setup.layer == "cache" and not self.ends_sequence
+        return Symptom(violation.name, "" if by_site_alone else self.operation, frozenset(sites))
 
     @property
     def exclusion(self) -> Exclusion:

@@ -31,7 +31,10 @@ class Reducer:
         self._tried: set[Trace] = set()
 
     def reduce(self) -> Failure:
-        passes = [self._simplify_steps, self._shrink_pools, self._cut_with_pools, self._merge_runs]
+        passes = [
+            *(self._drop_runs, self._simplify_steps, self._shrink_pools),
+            *(self._cut_with_pools, self._merge_runs),
+        ]
         self._cut_steps()
         while any(self._first_that_works(candidates()) for candidates in passes):
             self._cut_steps()
@@ -47,6 +50,16 @@ class Reducer:
                 if not self._try(replace(self.best.trace, steps=steps[:start] + rest)):
                     start += width
             width //= 2
+
+    def _drop_runs(self) -> Iterator[Trace]:
+        """Take a run out of every step and batch. If it only filled a pool, that must shrink."""
+        trace = self.best.trace
+        names = _names(trace)
+        edits = [_without(trace, name) for name in names if len(names) > 1]
+        yield from edits
+        if len(trace.steps) <= 2 * _SHORT:
+            for edit, smaller in product(edits, _smaller_pools(trace.setup.geometry)):
+                yield _with_geometry(edit, smaller)
 
     def _simplify_steps(self) -> Iterator[Trace]:
         trace = self.best.trace
@@ -146,11 +159,15 @@ def _simpler_values(value: Any, page_size: int) -> Iterator[Any]:
 
 
 def _smaller_geometries(geometry: Geometry) -> Iterator[Geometry]:
-    """The smallest first: both pools cut alike, or either alone."""
-    pages, swa_pages = geometry.pages, geometry.swa_pages
     for window in _simpler_values(geometry.window, geometry.page_size):
         if window:
             yield replace(geometry, window=window)
+    yield from _smaller_pools(geometry)
+
+
+def _smaller_pools(geometry: Geometry) -> Iterator[Geometry]:
+    """The smallest first: both pools cut alike, or either alone."""
+    pages, swa_pages = geometry.pages, geometry.swa_pages
     largest = max(pages, swa_pages)
     cuts = {pages - 1, swa_pages - 1, largest // 2, *range(1, 7)}
     for cut in sorted((cut for cut in cuts if cut > 0), reverse=True):
@@ -161,6 +178,18 @@ def _smaller_geometries(geometry: Geometry) -> Iterator[Geometry]:
 
 def _with_step(trace: Trace, index: int, command: Command) -> Trace:
     return replace(trace, steps=(*trace.steps[:index], command, *trace.steps[index + 1 :]))
+
+
+def _without(trace: Trace, name: str) -> Trace:
+    steps = []
+    for step in trace.steps:
+        for field in fields(step):
+            if type(batch := getattr(step, field.name)) is tuple:
+                rest = tuple(item for item in batch if name not in _names_in(item))
+                step = replace(step, **{field.name: rest or batch})
+        if name not in _names_in(step):
+            steps.append(step)
+    return replace(trace, steps=tuple(steps))
 
 
 def _with_geometry(trace: Trace, geometry: Geometry) -> Trace:

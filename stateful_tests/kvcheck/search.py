@@ -21,7 +21,8 @@ from kvoracle import Variant, properties
 
 _SHIFT_STEPS = 196  # Four examples.
 _FIRST_SHIFT_STEPS = 49  # One, so that every configuration has a turn early on.
-_HYBRID_SHARE = 4  # A hybrid has that much more to get wrong.
+# A hybrid has more to get wrong, and the all-SWA variant has only one page size to show it at.
+_SHARES = {Variant.HYBRID: 4, Variant.SINGLE: 1, Variant.PURE_SWA: 3}
 _HANG_RETRY_SECONDS = 2.0
 _FEW_ATTEMPTS = 120  # Where each is slow, or the finding is plain from its last step alone.
 
@@ -61,8 +62,7 @@ class Search:
             cost = self._costs[configuration]
             length = _SHIFT_STEPS if turns[configuration] else _FIRST_SHIFT_STEPS
             step_count = int(min(steps_left, fair_share, length, max(20, 3 * length / cost)))
-            share = _HYBRID_SHARE if configuration.variant is Variant.HYBRID else 1
-            turns[configuration] += step_count * cost / share
+            turns[configuration] += step_count * cost / _SHARES[configuration.variant]
             excluded = self._excluded[configuration]
             self._take(
                 Shift(configuration, seed << 32 | number, step_count, seconds_left, excluded)

@@ -50,7 +50,8 @@ def judge_free(
     size, mapping = geometry.page_size, before.mapping
     if geometry.variant is Variant.PURE_SWA and kind.side is Side.FULL:
         return []
-    free = set(before.free)
+    # An SWA-only free uses a full slot just to find its peer, so that slot may have gone first.
+    free = set() if geometry.hybrid and kind.side is Side.SWA else set(before.free)
     broken = {
         PAGE_HELD: [s for s in slots if s // size in free or not 0 < s // size <= geometry.pages]
     }

@@ -101,6 +101,8 @@ class CacheOracle(CacheState):
         if match > longest or not self.is_valid_match(tokens, match):
             raise properties.MatchInvalid(row)
         request.row = request.row._replace(committed=match, protected=match)
+        cached = sum(key in self.table for key in self.path(tokens, len(tokens) - 1))
+        request.branch = cached * self.page_size if cached * self.page_size > match else 0
         return [properties.MatchShort(row)] if match < longest else []
 
     def _adopt_rows(
@@ -152,6 +154,8 @@ class CacheOracle(CacheState):
         if self.geometry.variant is Variant.PURE_SWA and stop > self.geometry.window:
             stop = min(stop, request.shield)  # The rest may have left the only pool.
         stop -= stop % self.page_size
+        if own_from < request.branch < stop:
+            return  # It may stop there instead, so that the next such prompt finds a window.
         live = self.path(tokens, stop, max(own_from, stop - self.geometry.window))
         for key in self.path(tokens, stop):
             if key not in self.table or (key in live and not self.table[key].live):

@@ -22,6 +22,7 @@ class Request:
     tokens: bytes  # The prompt, then the output.
     prompt_length: int
     shield: int  # It attends to the positions below this, wherever its window is.
+    branch: int = 0  # Where its prompt left the cached pages, if its match fell short of that.
     started: bool = False  # It has been given slots of its own.
     drafted: int = 0  # Slots are reserved up to here.
     swa_lock: SwaLock = SwaLock.HELD
@@ -86,6 +87,8 @@ class CacheState:
         pages_for, after = self.geometry.pages_for, self.lengths_after(command)
         if isinstance(command, c.Preallocate):  # It may give up its match.
             return pages_for(after[command.request])
+        if isinstance(command, c.Reserve):  # It may reserve twice over, for the step after.
+            after = {name: length + command.drafts for name, length in after.items()}
         held = {name: len(self.requests[name].row.slots) for name in after}
         return sum(max(0, pages_for(after[name]) - pages_for(held[name])) for name in after)
 

@@ -45,7 +45,7 @@ class CacheGenerator(Generator):
             (c.Readmit, 3, self._readmit),
             (c.Prefill, 12, self._prefill),
             (c.Preallocate, 2, self._on_any(c.Preallocate)),
-            (c.Decode, 8, self._decode),
+            (c.Decode, 14, self._decode),
             (c.Reserve, 2, self._reserve),
             (c.Commit, 6, self._commit),
             (c.Checkpoint, 6, self._checkpoint),

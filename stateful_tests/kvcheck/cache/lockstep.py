@@ -38,6 +38,8 @@ class CacheLockstep(Lockstep):
     def unchecked_operations(self) -> set[str]:
         variant = self.setup.geometry.variant
         needed = {_method(kind) for kind in c.CACHE_COMMANDS if legality.applies(kind, variant)}
+        if not self.engine.caches_prefixes:
+            needed.discard(c.UnlockSwa.verb)  # It has no locks.
         return needed - self.engine.operations.keys()
 
     def check(self, command: Command) -> None:

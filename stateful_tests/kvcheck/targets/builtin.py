@@ -7,13 +7,20 @@ from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.allocator.probe import ContractProbe
 from kvcheck.configuration import Configuration, Setup
 from kvcheck.targets.base import BOOLEAN, Target
+from kvcheck.targets.builtin_cache import BuiltinCache
 from kvoracle import Variant
 
 _LEVELS = ("off", "warn", "strict")
 
 
 class Builtin(Target):
-    option_values = {"contracts": _LEVELS, "debug": BOOLEAN}  # noqa: RUF012
+    layers = ("allocator", "cache")
+    option_values = {  # noqa: RUF012
+        "contracts": _LEVELS,
+        "debug": BOOLEAN,
+        "cache": ("radix", "chunk"),
+        "interval": ("1", "5", "128"),
+    }
     waste_fails = True
 
     def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
@@ -22,15 +29,27 @@ class Builtin(Target):
     def searched_options(
         self, layer: str, variant: Variant, page_size: int
     ) -> dict[str, tuple[str, ...]]:
-        return {"contracts": _LEVELS}
+        if layer == "allocator":
+            return {"contracts": _LEVELS}
+        # The checker judges each of the cache's frees itself, so contracts would add nothing.
+        options = {"contracts": ("off",), "cache": ("radix", "chunk")}
+        return options if variant is Variant.SINGLE else options | {"interval": ("1", "5")}
 
     def checks_contracts(self, configuration: Configuration) -> bool:
-        return dict(configuration.options)["contracts"] != "off"
+        level = dict(configuration.options)["contracts"]
+        return configuration.layer == "allocator" and level != "off"
 
     def step_cost(self, configuration: Configuration) -> float:
-        return 3.0 if self.checks_contracts(configuration) else 1.0
+        has_no_tree = dict(configuration.options).get("cache") == "chunk"
+        return 3.0 if has_no_tree or self.checks_contracts(configuration) else 1.0
 
-    def build(self, setup: Setup) -> AllocatorEngine:
+    def build(self, setup: Setup) -> AllocatorEngine | BuiltinCache:
+        allocator = self._build_allocator(setup)
+        if setup.layer == "allocator":
+            return allocator
+        return BuiltinCache(allocator, setup.geometry, dict(setup.options))
+
+    def _build_allocator(self, setup: Setup) -> AllocatorEngine:
         geometry, options = setup.geometry, dict(setup.options)
         page_size, level, debug = geometry.page_size, options["contracts"], options.get("debug")
         size, size_swa = geometry.pages * page_size, geometry.swa_pages * page_size
