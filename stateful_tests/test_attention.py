@@ -108,25 +108,30 @@ class Server:
                 request = self.cache.admit(prompt)
                 self.running[request] = text
                 self.seen["sharing"] += request.matched > 0
-            self.prefill()
-            self.decode()
+            for phase in (self.prefill, self.decode):
+                while not phase():  # At once, or a newcomer could crowd the others out for ever.
+                    pass
             self.retire()
         raise AssertionError("the server makes no progress")
 
     def prefill(self):
         batch = [request for request in self.running if request.prompt_left]
         counts = [min(CHUNK, request.prompt_left) for request in batch]
-        if batch and self.step(self.cache.prefill, batch, counts, counts):
-            self.seen["chunking"] += any(request.prompt_left for request in batch)
-            for request in batch:
-                self.cache.checkpoint(request)
+        if batch and not self.step(self.cache.prefill, batch, counts, counts):
+            return False
+        self.seen["chunking"] += any(request.prompt_left for request in batch)
+        for request in batch:
+            self.cache.checkpoint(request)
+        return True
 
     def decode(self):
         batch = [request for request in self.running if not request.prompt_left]
         tokens = [self.running[request][request.committed] for request in batch]
         floors = [request.floor for request in batch]
-        if batch and self.step(self.cache.decode, batch, tokens, [1] * len(batch)):
-            self.seen["window eviction"] += floors != [request.floor for request in batch]
+        if batch and not self.step(self.cache.decode, batch, tokens, [1] * len(batch)):
+            return False
+        self.seen["window eviction"] += floors != [request.floor for request in batch]
+        return True
 
     def step(self, allocate, batch, arguments, counts):
         cached, live = self.cached_token_counts()
@@ -176,7 +181,7 @@ def conversations(count):
 
 
 def build(kind, page_size, window, device):
-    size, size_swa = (slots + -slots % page_size for slots in (96, 24 + 2 * window + page_size))
+    size, size_swa = (slots + -slots % page_size for slots in (96, 16 + 2 * window + 2 * page_size))
     allocator = HybridAllocator(size, size_swa, page_size, device, check_level="strict")
     return kind(allocator, row_count=4, row_length=ROW_LENGTH, window=window, eviction_interval=2)
 

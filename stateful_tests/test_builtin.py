@@ -12,7 +12,7 @@ from kvcheck.targets import load_target
 from kvcheck.trace import Trace, read_trace
 
 _LISTING = Bench(load_target("builtin", "cpu"))
-_DEBUG_MODE = Selection(page_sizes=(1, 3), options=(("contracts", "off"), ("debug", "true")))
+_DEBUG_MODE = Selection("allocator", None, (1, 3), (("contracts", "off"), ("debug", "true")))
 CONFIGURATIONS = _LISTING.configurations(Selection()) + _LISTING.configurations(_DEBUG_MODE)
 TRACES = sorted(Path(__file__).with_name("traces").glob("*.trace"))
 

@@ -12,6 +12,7 @@ from kvcheck.errors import CheckError
 from kvcheck.picks import Picks
 from kvcheck.targets import load_target
 from kvcheck.trace import Trace, format_trace, parse_trace, read_trace
+from kvoracle.cache.commands import CACHE_COMMANDS
 from kvoracle.commands import ALLOCATOR_COMMANDS
 
 CLEAN = Path(__file__).with_name("traces") / "offset-pairing-across-a-group.trace"
@@ -27,7 +28,7 @@ def test_every_command_is_generated_and_reads_back_as_it_was_written():
         trace = Trace(walk.lockstep.setup, tuple(walk.lockstep.steps))
         assert parse_trace(format_trace(trace, comments=["one\nclear\rtwo"])).trace == trace
         seen |= set(map(type, trace.steps))
-    assert seen == set(ALLOCATOR_COMMANDS)
+    assert seen == {*ALLOCATOR_COMMANDS, *CACHE_COMMANDS}
 
 
 def test_an_option_keeps_its_exact_text():

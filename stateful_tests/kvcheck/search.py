@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -70,7 +70,7 @@ class Search:
 
     def _take(self, shift: Shift) -> None:
         worker, report = self._worker, self._report
-        self.activity = str(shift.configuration)
+        self.activity = str(replace(shift.configuration, options=()))
         failures: list[Failure] = []
         worker.on_event = failures.append
         steps_before, began, interrupted = worker.step_count, time.monotonic(), True

@@ -29,8 +29,8 @@ class BuiltinCache(CacheEngine):
             operations.append("unlock_swa")
         self.operations = {name: name for name in operations}
         self._geometry = geometry
-        self._requests: dict[str, kvpool.Request] = {}
-        self._cache = (kvpool.RadixCache if self.caches_prefixes else kvpool.ChunkCache)(
+        self.requests: dict[str, kvpool.Request] = {}
+        self.cache = (kvpool.RadixCache if self.caches_prefixes else kvpool.ChunkCache)(
             allocator.allocator,
             row_count=geometry.row_count,
             row_length=geometry.row_length,
@@ -39,49 +39,49 @@ class BuiltinCache(CacheEngine):
         )
 
     def admit(self, request: str, prompt: bytes, shielded: bool) -> None:
-        self._requests[request] = self._cache.admit(prompt, shielded=shielded)
+        self.requests[request] = self.cache.admit(prompt, shielded=shielded)
 
     def prefill(self, batch: Sequence[tuple[str, int]]) -> Tensor | None:
-        return self._cache.prefill(*self._columns(batch))
+        return self.cache.prefill(*self._columns(batch))
 
     def decode(self, batch: Sequence[tuple[str, int]]) -> Tensor | None:
-        return self._cache.decode(*self._columns(batch))
+        return self.cache.decode(*self._columns(batch))
 
     def preallocate(self, request: str) -> bool:
-        return self._cache.preallocate(self._requests[request]) is not None
+        return self.cache.preallocate(self.requests[request]) is not None
 
     def reserve(self, requests: Sequence[str], token_count: int) -> bool:
-        batch = [self._requests[name] for name in requests]
-        return self._cache.reserve(batch, token_count) is not None
+        batch = [self.requests[name] for name in requests]
+        return self.cache.reserve(batch, token_count) is not None
 
     def commit(self, request: str, tokens: bytes) -> None:
-        self._cache.commit(self._requests[request], tokens)
+        self.cache.commit(self.requests[request], tokens)
 
     def checkpoint(self, request: str) -> None:
-        self._cache.checkpoint(self._requests[request])
+        self.cache.checkpoint(self.requests[request])
 
     def unlock_swa(self, request: str) -> None:
-        self._cache.unlock_swa(self._requests[request])
+        self.cache.unlock_swa(self.requests[request])
 
     def finish(self, request: str) -> None:
-        self._cache.finish(self._requests.pop(request))
+        self.cache.finish(self.requests.pop(request))
 
     def abort(self, request: str) -> None:
-        self._cache.abort(self._requests.pop(request))
+        self.cache.abort(self.requests.pop(request))
 
     def retract(self, request: str) -> None:
-        self._cache.retract(self._requests.pop(request))
+        self.cache.retract(self.requests.pop(request))
 
     def evict(self, full_tokens: int, swa_tokens: int) -> None:
-        self._cache.evict(full_tokens, swa_tokens)
+        self.cache.evict(full_tokens, swa_tokens)
 
     def flush(self) -> None:
-        self._cache.flush()
+        self.cache.flush()
 
     def cached_pages(self) -> Sequence[CachedPage]:
         pages: list[CachedPage] = []
         prefix = b""
-        for run in self._cache.cached_runs():
+        for run in self.cache.cached_runs():
             prefix = prefix[: run.start] + bytes(run.tokens)
             pages += pages_of_node(
                 prefix,
@@ -96,21 +96,21 @@ class BuiltinCache(CacheEngine):
     def rows(self) -> Mapping[str, Row]:
         return {
             name: Row(
-                self._cache.slots(request).tolist(),
+                self.cache.slots(request).tolist(),
                 request.committed,
                 request.protected,
                 request.floor,
                 request.prompt_length if request.shield else 0,
             )
-            for name, request in self._requests.items()
+            for name, request in self.requests.items()
         }
 
     def sizes(self) -> Mapping[str, int]:
-        states = self._cache.sizes()._asdict()
+        states = self.cache.sizes()._asdict()
         sizes = {f"full_{state}": counts.full for state, counts in states.items()}
         if self._geometry.variant is not Variant.SINGLE:
             sizes |= {f"swa_{state}": counts.swa for state, counts in states.items()}
         return sizes
 
     def _columns(self, batch: Sequence[tuple[str, int]]) -> tuple[list[kvpool.Request], list[int]]:
-        return [self._requests[name] for name, _ in batch], [number for _, number in batch]
+        return [self.requests[name] for name, _ in batch], [number for _, number in batch]
