@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 from kvcheck.bench import Bench, Selection
 from kvcheck.configuration import Configuration, Options
-from kvcheck.display import format_finding, format_findings, format_summary, printable
+from kvcheck.display import (
+    format_details,
+    format_finding,
+    format_findings,
+    format_summary,
+    printable,
+)
 from kvcheck.drivers import replay as replaying
 from kvcheck.errors import CheckError
 from kvcheck.files import check_writable, write_text
@@ -75,6 +81,7 @@ def replay(invocation: Invocation, path: Path, file: TraceFile, options: Options
         began = time.monotonic()
         try:
             outcome = worker.run(replaying.replay, replace(file.trace, setup=setup))
+            _, report.details = worker.run(_about_target)  # Now with what it has built.
         except TargetLost as lost:
             outcome = replaying.Replay([lost.failure])
         report.seconds = time.monotonic() - began
@@ -89,7 +96,8 @@ def replay(invocation: Invocation, path: Path, file: TraceFile, options: Options
         if not any(finding.covers(failure) for finding in findings):
             findings.append(Finding(failure, trace_path=path))
 
-    notes = [f"Ignored, as {report.target} has no such option: {n}={v}" for n, v in dropped]
+    notes = format_details(report, only=("caches", "core"))
+    notes += [f"Ignored, as {report.target} has no such option: {n}={v}" for n, v in dropped]
     notes += [
         f"Also seen, at step {len(f.trace.steps)}: {f.violation.name} in {f.operation}"
         for f in (finding.failure for finding in incidental)

@@ -47,7 +47,11 @@ class Bench:
                 continue
             searched = target.searched_options(*shape) | {n: (v,) for n, v in chosen.items()}
             for values in product(*searched.values()):
-                found.append(Configuration(*shape, tuple(zip(searched, values, strict=True))))
+                configuration = Configuration(*shape, tuple(zip(searched, values, strict=True)))
+                if reason := target.why_options_unsupported(configuration):
+                    reasons.setdefault(shape[2], reason)
+                else:
+                    found.append(configuration)
         for page_size in selection.page_sizes:
             if all(configuration.page_size != page_size for configuration in found):
                 reason = reasons[page_size]
@@ -70,7 +74,10 @@ class Bench:
             except CheckError:
                 dropped.append((name, value))
         options |= self._checked(overrides)
-        return replace(setup, options=tuple(options.items())), tuple(dropped)
+        adopted = tuple(options.items())
+        if reason := self.target.why_options_unsupported(Configuration(*shape, adopted)):
+            raise CheckError(f"{self.target.name} cannot run this trace: {reason}")
+        return replace(setup, options=adopted), tuple(dropped)
 
     def _checked(self, options: Options) -> dict[str, str]:
         return {name: self.target.check_option(name, value) for name, value in options}

@@ -45,11 +45,19 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
     return printable(f"{violation.category.upper()}: {_title(failure)}\n{body}\n")
 
 
-def format_summary(report: Report) -> str:
+def format_details(report: Report, only: Sequence[str] | None = None) -> list[str]:
     lines = []
     for name, value in report.details.items():
-        if value:
-            lines.append(f"{name.capitalize()}: {_listed(value) if type(value) is list else value}")
+        if type(value) is list:
+            items = list(map(str, value))
+            value = ("; " if any("," in item for item in items) else ", ").join(items)
+        if value and (only is None or name in only):
+            lines.append(f"{name.replace('_', ' ').capitalize()}: {value}")
+    return lines
+
+
+def format_summary(report: Report) -> str:
+    lines = format_details(report)
     steps_by_option: dict[str, int] = defaultdict(int)
     for configuration, steps in report.steps_by_configuration.items():
         for name, value in configuration.options:

@@ -151,8 +151,9 @@ class CacheOracle(CacheState):
     def _insert_waste(self, request: Request, own_from: int) -> Iterator[Violation]:
         """All that it computed should now be cached, and its own part of the last window live."""
         tokens, stop = request.tokens, request.row.committed
-        if self.geometry.variant is Variant.PURE_SWA and stop > self.geometry.window:
-            stop = min(stop, request.shield)  # The rest may have left the only pool.
+        one_pool = self.geometry.variant is Variant.PURE_SWA
+        if one_pool and (request.shield or stop > self.geometry.window):
+            stop = min(stop, request.shield)  # The rest is the window's, and may have left.
         stop -= stop % self.page_size
         if own_from < request.branch < stop:
             return  # It may stop there instead, so that the next such prompt finds a window.

@@ -37,6 +37,11 @@ def judge_ownership(state: CacheState, after: CacheSnapshot) -> None:
         if list(claim.slots) != list(range(first // size * size, first // size * size + count)):
             raise properties.AllocLayout([(claim, "one page, in order", list(claim.slots))])
         _own(pools.full, full_owners, first // size, claim)
+        # Caching a stale slot is one fault whether or not anyone has taken it since, and under
+        # one name it can be shrunk to the case where no one has.
+        if isinstance(claim.owner, bytes) and pools.full.state[first // size] == FREE:
+            subject = f"{pools.full.label} page {first // size}"
+            raise properties.PageOwnedTwice([(subject, "free", claim)])
         if hybrid and claim.live:
             peer = int(actual[first] if claim.peers is None else claim.peers[0])
             if peer == 0:

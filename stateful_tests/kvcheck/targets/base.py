@@ -28,6 +28,10 @@ class Target(ABC):
     def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
         """None if the target has such an engine."""
 
+    def why_options_unsupported(self, configuration: Configuration) -> str | None:
+        """For a supported engine whose options have known values, some not for this variant."""
+        return None
+
     @abstractmethod
     def build(self, setup: Setup) -> Any:
         """A new engine of the setup's layer. Called under the sync watch."""

@@ -43,6 +43,12 @@ class SGLang(Target):
             return "its kernels need a page size that is a power of two"
         return None
 
+    def why_options_unsupported(self, configuration: Configuration) -> str | None:
+        if configuration.layer != "cache":
+            return None
+        cache = dict(configuration.options)["cache"]
+        return self._caches.why_unsupported(configuration.variant, cache)
+
     def searched_options(
         self, layer: str, variant: Variant, page_size: int
     ) -> dict[str, tuple[str, ...]]:

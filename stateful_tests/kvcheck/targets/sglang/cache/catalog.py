@@ -28,7 +28,7 @@ RADIX_CLASSES = {
 def why_too_old(release: Release) -> str | None:
     # Recognised by what old releases have, so that a new one fails loudly and is never skipped.
     if release.has_module("srt.mem_cache.hi_mamba_radix_cache"):
-        return "kvcheck drives SGLang's caches from 0.5.18 on, and only the allocator before that"
+        return "kvcheck drives SGLang's caches only from 0.5.18 on"
     return None
 
 

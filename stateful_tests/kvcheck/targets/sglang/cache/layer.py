@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any
 
 from kvcheck.configuration import Setup
-from kvcheck.errors import CheckError
 from kvcheck.sync import SyncWatch
 from kvcheck.targets.sglang.allocators import Allocators
 from kvcheck.targets.sglang.cache import catalog
@@ -55,8 +54,6 @@ class CacheLayer:
 
     def build(self, setup: Setup) -> SGLangCache:
         geometry, options = setup.geometry, dict(setup.options)
-        if reason := self.why_unsupported(geometry.variant, options["cache"]):
-            raise CheckError(f"cannot check this SGLang: {reason}; choose a --variant")
         tree = self.scene.build(
             geometry,
             options["cache"],
@@ -69,6 +66,8 @@ class CacheLayer:
         return SGLangCache(self.scene, geometry, tree)
 
     def details(self) -> dict[str, Any]:
+        if reason := catalog.why_too_old(self._release):
+            return {"not_checked": f"the cache layer, as {reason}"}
         if not self._built:
             return {}
         imitated = list(IMITATED)

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from kvcheck.errors import CheckError
 from kvcheck.sync.observer import suspended
 from kvcheck.targets.sglang.allocators import Allocators
-from kvcheck.targets.sglang.cache import catalog
+from kvcheck.targets.sglang.cache import catalog, native
 from kvcheck.targets.sglang.cache.api import Api, if_taken, parameter
 from kvcheck.targets.sglang.cache.blame import Imitation
 from kvcheck.targets.sglang.loader import Release
@@ -23,7 +23,7 @@ _SERVER_ARGUMENTS = {
     "page_size": 1,
 }
 _REGISTRY = "srt.mem_cache.registry"
-_RUST_ADAPTER = "srt.mem_cache.rust_tree_core.adapter"
+_RUST_EXTENSION = "srt.mem_cache.rust_tree_core.extension"
 
 
 class Scene:
@@ -35,7 +35,6 @@ class Scene:
         os.environ.setdefault("SGLANG_RUST_BUILD_MODE", "never")  # Or a checkout may start cargo.
         self._release = release
         self._allocators = allocators
-        self._emulated = device == "cpu"
         self._settings = ExitStack()
         with suspended():
             self.api = api = Api(release)
@@ -50,6 +49,9 @@ class Scene:
             self._storage_of = None
             if release.has_module("srt.mem_cache.static_kv_storage"):
                 self._storage_of = api.find("kv_storage_of", "srt.mem_cache.static_kv_storage")
+            if device == "cpu" and release.has_module(_RUST_EXTENSION):
+                with suppress(Exception):  # Where it cannot load, SGLang will find that too.
+                    native.emulate_device(release.module(_RUST_EXTENSION).bindings)
 
     def build(
         self,
