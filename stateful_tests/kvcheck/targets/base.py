@@ -54,6 +54,8 @@ class Target(ABC):
             spelling = {"0": "false", "no": "false", "1": "true", "yes": "true"}.get(
                 spelling, spelling
             )
+        if spelling not in values and len(values) == 1:
+            raise CheckError(f"{self.name} has only {name}={values[0]}, not {value!r}")
         if spelling not in values:
             raise CheckError(f"option {name} must be one of {', '.join(values)}, not {value!r}")
         return spelling

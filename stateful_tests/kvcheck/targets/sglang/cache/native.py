@@ -1,0 +1,35 @@
+"""Lets a Rust core that makes its own tensors run on the emulated device.
+
+Until 0.5.23 it is given a device by name, and its native code can have no CUDA without a GPU.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kvcheck.sync.emulated.memory import DEVICE, put
+
+
+def emulate_device(bindings: Any) -> None:
+    """Name the CPU to it, and count what its constructor makes there as on the device."""
+    real_params, real_core = bindings.TreeCoreInitParamsBinding, bindings.RustUnifiedTreeCoreBinding
+
+    def params(**arguments: Any) -> Any:
+        if "device" in arguments:
+            arguments["device"] = "cpu"
+        return real_params(**arguments)
+
+    def core(*args: Any, **kwargs: Any) -> Any:
+        with _MadeOnDevice():  # type: ignore[no-untyped-call]
+            return real_core(*args, **kwargs)
+
+    bindings.TreeCoreInitParamsBinding, bindings.RustUnifiedTreeCoreBinding = params, core
+
+
+class _MadeOnDevice(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return put(result, DEVICE) if isinstance(result, Tensor) else result
