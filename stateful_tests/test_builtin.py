@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from kvcheck.bench import Bench, Selection
+from kvcheck.bench import Bench
+from kvcheck.configuration import Selection
 from kvcheck.drivers.as_test import check_as_test
 from kvcheck.drivers.replay import Replay, replay
 from kvcheck.targets import load_target

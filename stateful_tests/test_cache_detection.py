@@ -1,17 +1,22 @@
 """What the cache lockstep sees when kvpool's own contracts are off."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
+import kvpool
 from kvcheck.bench import Bench
-from kvcheck.configuration import Configuration
+from kvcheck.configuration import Configuration, Setup
+from kvcheck.drivers.replay import replay
 from kvcheck.drivers.walk import Walk
 from kvcheck.picks import Picks
 from kvcheck.targets import load_target
-from kvoracle import Variant
+from kvcheck.trace import Trace
+from kvoracle import Geometry, Variant
 from kvoracle.cache import commands as c
 from kvoracle.properties import Category
+from kvpool.cache.actions import Kind
 
 SHAPES = [(Variant.HYBRID, 1), (Variant.HYBRID, 4), (Variant.SINGLE, 3), (Variant.PURE_SWA, 1)]
 
@@ -58,3 +63,19 @@ def test_every_sequence_drains_to_empty_pools(variant, page_size, device):
         assert not any(walk.drain())
         pools, geometry = walk.lockstep.snapshot().allocator, walk.lockstep.setup.geometry
         assert (len(pools.free), len(pools.swa_free)) == (geometry.pages, geometry.swa_pages)
+
+
+def test_an_illegal_free_is_reported_even_where_the_allocator_absorbs_it(monkeypatch):
+    def free_by_sets(self, segments):
+        for slots, _ in segments:
+            kvpool.HybridAllocator.free(self, slots)  # This passes over missing peers.
+
+    monkeypatch.setattr(kvpool.HybridAllocator, "free_segments", free_by_sets)
+    always_both = SimpleNamespace(BOTH=Kind.BOTH, FULL_ONLY=Kind.BOTH)
+    monkeypatch.setattr("kvpool.cache.reclaimer.Kind", always_both)
+    geometry = Geometry(Variant.HYBRID, 2, 4, 4, window=2)
+    setup = Setup("cache", geometry, (("contracts", "off"),))
+    steps = c.Admit("a", (c.Tokens(0, 6),)), c.Preallocate("a"), c.Abort("a")
+    first, *rest = replay(Bench(load_target("builtin", "cpu")), Trace(setup, steps)).failures
+    assert first.violation.name == "contract.broken"
+    assert not any(failure.ends_sequence for failure in (first, *rest))

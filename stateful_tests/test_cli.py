@@ -127,6 +127,11 @@ def test_replay_diverges_at_an_illegal_step(tmp_path):
         ("run -o contracts=loud", "must be one of off, warn, strict"),
         ("run -o contracts", "NAME=VALUE"),
         ("run --out /dev/null/traces", "not a folder"),
+        ("soak --pages 0", "'--pages'"),
+        ("soak --pages 9999999 --page-size 64", "at most 16,777,216 slots"),
+        ("soak --variant single --swa-pages 2", "--swa-pages is for a hybrid"),
+        ("explore --layer allocator --window 2", "--window is for the cache layer"),
+        ("selftest --fault filter-put-bak", "did you mean filter-put-back?"),
         ("replay missing.trace", "cannot read missing.trace"),
     ],
 )

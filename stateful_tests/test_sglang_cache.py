@@ -9,7 +9,7 @@ import pytest
 
 from command_line import COMMAND, ENVIRONMENT, ROOT, kvcheck
 
-pytestmark = pytest.mark.sglang
+pytestmark = [pytest.mark.sglang, pytest.mark.slow]
 
 RELEASES = ["0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1"]
 LATEST = f"sglang=={RELEASES[-1]}"

@@ -53,7 +53,9 @@ def is_between(release, first, last):
     return RELEASES.index(first) <= RELEASES.index(release) <= RELEASES.index(last)
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    "release", [r if r == "0.5.13" else pytest.param(r, marks=pytest.mark.slow) for r in RELEASES]
+)
 def test_known_allocator_faults(release, tmp_path):
     target = f"sglang=={release}"
     done = kvcheck(tmp_path, "run", target, "--layer", "allocator", "--steps", STEPS, "--seed", 1)

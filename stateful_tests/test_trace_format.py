@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kvcheck.bench import Bench, Selection
+from kvcheck.bench import Bench
+from kvcheck.configuration import Selection
 from kvcheck.drivers.walk import Walk
 from kvcheck.errors import CheckError
 from kvcheck.picks import Picks

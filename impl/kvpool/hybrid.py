@@ -8,7 +8,7 @@ from kvpool.base import Allocator
 from kvpool.contracts import CheckLevel
 from kvpool.hybrid_audit import audit_runs, audit_set
 from kvpool.ledger import Ledger
-from kvpool.pages import page_heads, pages_of, slots_of
+from kvpool.pages import page_heads, pages_of, slots_of, without_most_repeats
 from kvpool.peers import PeerTable, translate
 from kvpool.plans import ExtendPlan, Plan, leading_slots
 from kvpool.pool import PoolAllocator
@@ -153,6 +153,8 @@ class HybridAllocator(Allocator):
 
     def _release_set(self, x: Tensor, *, full: bool, swa: bool) -> None:
         pages = pages_of(x, self.page_size)
+        if not self._audited:  # The audit wants one verdict for each slot named.
+            pages = without_most_repeats(pages, self.size // self.page_size)
         swa_pages = self._peers.peer_pages(pages) if swa else None
         if self._audited:
             audit_set(self._ledger, self._peers, pages, swa_pages)

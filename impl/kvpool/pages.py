@@ -14,6 +14,13 @@ def pages_of(slots: Tensor, page_size: int) -> Tensor:
     return slots.long()
 
 
+def without_most_repeats(pages: Tensor, page_count: int) -> Tensor:
+    """Return the same pages and some zeros, in no more entries than the pool has pages."""
+    if pages.shape[0] <= page_count:
+        return pages
+    return pages.new_zeros(page_count + 1).scatter_(0, pages, pages)
+
+
 def slots_of(pages: Tensor, offsets: Tensor, page_size: int) -> Tensor:
     """Return every slot of `pages` in a new tensor. `offsets` is 0 to page_size - 1."""
     if page_size == 1:

@@ -76,7 +76,7 @@ class AllocatorOracle(AllocatorState):
         expected, actual = self.mapping, snapshot.mapping
         self.check_mapping_size(actual)
         differs = expected != actual
-        if not differs.any():
+        if not np.count_nonzero(differs):
             return
         for violation, where in (
             (properties.PeerStale, differs & (expected == 0)),
@@ -115,25 +115,35 @@ class AllocatorOracle(AllocatorState):
         if len(slots) != token_count:
             raise properties.AllocLayout([("number of slots", token_count, len(slots))])
 
-        owners = [name for name, tokens in batch for _ in range(tokens)]
-        for index, (name, slot) in enumerate(zip(owners, slots, strict=True)):
-            position = self.length(name)
-            if position % size == 0:
-                self._give_page(name, slot // size)
-            run = self.runs[name]
-            run.length += 1
-            if slot != (expected := run.pages[-1] * size + position % size):
-                raise properties.AllocLayout([(f"slot of {name}[{position}]", expected, slot)])
-            if index < peerless_count:
-                continue
-            if position % size:
-                self.mapping[slot] = self.mapping[slot - 1] + 1
-                continue
-            self.check_mapping_size(mapping)
-            if mapping[slot] == 0:
-                raise properties.PeerMissing([(self._entry_name(slot), "a new peer", 0)])
-            self.swa.take(peer_page := int(mapping[slot]) // size)
-            self.mapping[slot] = peer_page * size
+        index = 0
+        for name, tokens in batch:
+            stop = index + tokens
+            while index < stop:  # A page at a time.
+                count = min(size - self.length(name) % size, stop - index)
+                self._fill_page(name, slots[index : index + count])
+                if index >= peerless_count:
+                    self._give_peers(slots[index], count, mapping)
+                index += count
+
+    def _fill_page(self, name: str, slots: list[int]) -> None:
+        position, size = self.length(name), self.page_size
+        if position % size == 0:
+            self._give_page(name, slots[0] // size)
+        run = self.runs[name]
+        run.length += len(slots)
+        first = run.pages[-1] * size + position % size
+        if slots != (expected := list(range(first, first + len(slots)))):
+            raise properties.AllocLayout([(f"slots of {name} from {position}", expected, slots)])
+
+    def _give_peers(self, slot: int, count: int, mapping: NDArray[np.int64]) -> None:
+        if slot % self.page_size:
+            self.pair(slot, self.mapping.item(slot - 1) + 1, count)
+            return
+        self.check_mapping_size(mapping)
+        if mapping.item(slot) == 0:
+            raise properties.PeerMissing([(self._entry_name(slot), "a new peer", 0)])
+        self.swa.take(peer_page := mapping.item(slot) // self.page_size)
+        self.pair(slot, peer_page * self.page_size, count)
 
     def _give_page(self, name: str, page: int) -> None:
         self.full.take(page)
@@ -159,13 +169,13 @@ class AllocatorOracle(AllocatorState):
         pages = set(self.pages(*command.spans))
         deferred = PENDING_REPEATABLE if command.shape is c.Shape.SET else PENDING
         new_state = deferred if self.in_group else FREE
-        if variant is Variant.HYBRID and c.Side.SWA in command.side:
+        if self.geometry.hybrid and command.side is not c.Side.FULL:
             for page in pages:
-                self.swa.release(self.peer_pages(page), new_state)
+                self.swa.put(self.peer_pages(page), new_state)
                 self.mapping[page * size : (page + 1) * size] = 0
         # The all-SWA variant's one pool is its SWA side: a full-only free would free twice.
-        if (c.Side.SWA if variant is Variant.PURE_SWA else c.Side.FULL) in command.side:
-            self.full.release(pages, new_state)
+        if command.side is not (c.Side.FULL if variant is Variant.PURE_SWA else c.Side.SWA):
+            self.full.put(pages, new_state)
 
     def _check_whole_pages(self, slots: list[int], page_count: int) -> list[int]:
         size = self.page_size

@@ -148,8 +148,10 @@ class FreeFullSegments(Release):
     verb, side, shape = "free_full_segments", Side.FULL, Shape.SEGMENTS
 
 
+@dataclass(frozen=True)
 class BeginGroup(Command):
     verb = "free_group_begin"
+    breaks: str = ""
 
 
 class EndGroup(Command):

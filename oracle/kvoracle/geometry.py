@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 
 class Variant(StrEnum):
@@ -32,19 +33,20 @@ class Geometry:
         if self.window < 0 or (self.window and self.variant is Variant.SINGLE):
             raise ValueError(f"the {self.variant} variant cannot have a window of {self.window}")
 
-    @property
+    @cached_property
     def hybrid(self) -> bool:
         return self.variant is Variant.HYBRID
 
     @property
     def row_count(self) -> int:
         """How many requests a cache must be able to run at once."""
-        return 8
+        return min(max(8, self.pages // 32), 256)
 
     @property
     def row_length(self) -> int:
         """No request grows longer. With window eviction, one can outgrow an all-SWA pool."""
-        return (2 * self.pages + 32) * self.page_size
+        longest = self.pages_for(2 * self.window + 32768)
+        return min(2 * self.pages + 32, longest) * self.page_size
 
     def pages_for(self, token_count: int) -> int:
         return -(-token_count // self.page_size)

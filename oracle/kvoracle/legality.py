@@ -11,6 +11,7 @@ from kvoracle.state import AllocatorState
 PEER_MAPPED = "swa.peer_mapped"
 PEER_RELEASED = "swa.peer_released"
 PAGE_HELD = "pool.page_held"
+NOT_NESTED = "group.not_nested"  # The host can see this one, so the call must raise.
 CONTRACTS = {
     PEER_MAPPED: "a slot has no peer to release",
     PEER_RELEASED: "a page still has peers",
@@ -48,7 +49,9 @@ def check(state: AllocatorState, command: c.Command) -> None:
     elif isinstance(command, c.Translate):
         _check_span(state, command.span)
     elif isinstance(command, c.BeginGroup):
-        require(not state.in_group, "groups do not nest")
+        broken = NOT_NESTED if state.in_group else ""
+        require(command.breaks in ("", broken), f"it does not break {command.breaks}")
+        require(command.breaks == broken, "groups do not nest")
     elif isinstance(command, c.EndGroup):
         require(state.in_group, "no group is open")
         require(not half_released(state), "an offset pairing is only partly released")
@@ -71,32 +74,37 @@ def why_not_growable(state: AllocatorState, name: str) -> str | None:
 
 def half_released(state: AllocatorState) -> set[int]:
     """The full pages that the open group must still release: their peers are in a pending page."""
-    if not state.geometry.hybrid:
+    if not state.geometry.hybrid or state.page_size == 1 or not state.swa.pending_count():
         return set()
-    return state.stranded_pages(set((state.swa.state >= PENDING).nonzero()[0].tolist()))
+    return state.stranded_pages(p for p, kind in enumerate(state.swa.state) if kind >= PENDING)
 
 
 def offenders(state: AllocatorState, command: c.Release) -> dict[str, list[bool]]:
     """Each contract that a free breaks, with a flag per named slot: true where it offends."""
-    size, hybrid = state.page_size, state.geometry.hybrid
-    if command.side is c.Side.FULL and state.geometry.variant is Variant.PURE_SWA:
-        return {}
-    slots = state.slots(*command.spans)
-    forgiving = command.shape is c.Shape.SET and size > 1
-    flags: dict[str, list[bool]] = {}
-    if hybrid and command.side is c.Side.FULL:
-        flags[PEER_RELEASED] = [not state.is_tombstoned(slot // size) for slot in slots]
-    elif hybrid and not forgiving:
-        flags[PEER_MAPPED] = [state.is_tombstoned(slot // size) for slot in slots]
+    pages = [slot // state.page_size for slot in state.slots(*command.spans)]
+    return _offenders(state, command, pages)
 
-    frees_named_page = command.side is not c.Side.SWA or not hybrid
+
+def _offenders(
+    state: AllocatorState, command: c.Release, pages: list[int]
+) -> dict[str, list[bool]]:
+    size, hybrid, side = state.page_size, state.geometry.hybrid, command.side
+    if side is c.Side.FULL and state.geometry.variant is Variant.PURE_SWA:
+        return {}
+    forgiving = size > 1 and command.shape is c.Shape.SET
+    flags: dict[str, list[bool]] = {}
+    if hybrid and side is c.Side.FULL:
+        flags[PEER_RELEASED] = [not state.is_tombstoned(page) for page in pages]
+    elif hybrid and not forgiving:
+        flags[PEER_MAPPED] = list(map(state.is_tombstoned, pages))
+
+    frees_named_page = not hybrid or side is not c.Side.SWA
     may_free = (HELD, PENDING_REPEATABLE) if forgiving else (HELD,)
-    first_naming = {slot: index for index, slot in reversed(list(enumerate(slots)))}
-    flags[PAGE_HELD] = [
-        (frees_named_page and state.full.state[slot // size] not in may_free)
-        or (size == 1 and first_naming[slot] != index)
-        for index, slot in enumerate(slots)
-    ]
+    flags[PAGE_HELD], named = [], set()
+    for page in pages:
+        is_gone = frees_named_page and state.full.state[page] not in may_free
+        flags[PAGE_HELD].append(is_gone or (size == 1 and page in named))
+        named.add(page)
     return {contract: offends for contract, offends in flags.items() if any(offends)}
 
 
@@ -134,7 +142,8 @@ def _check_release(state: AllocatorState, command: c.Release) -> None:
             require(before.run == after.run, "the segments are of different runs")
             require(before.stop <= after.start, "the segments overlap or descend")
 
-    broken = offenders(state, command)
+    # Above page size 1 a page's slots all stand alike, so one of each will do.
+    broken = _offenders(state, command, state.pages(*spans))
     if command.breaks:
         require(list(broken) == [command.breaks], f"it does not break {command.breaks} alone")
     for contract in broken:

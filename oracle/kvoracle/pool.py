@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-
-import numpy as np
+from itertools import compress
 
 from kvoracle import properties
 
@@ -14,20 +13,22 @@ PENDING = 3  # Freed inside the open group, and not yet available.
 PENDING_REPEATABLE = 4  # The same, by set-shaped frees only, so another of those may name it.
 
 STATE_NAMES = ("padding", "free", "held", "pending", "pending")
+_IS_FREE = bytes(state == FREE for state in range(256))
 
 
 class Pool:
     def __init__(self, label: str, page_count: int) -> None:
         self.label = label
-        self.state = np.full(page_count + 1, FREE, dtype=np.int8)
-        self.state[0] = PADDING
+        self.state = bytearray([PADDING] + [FREE] * page_count)  # By page.
 
     def free_pages(self) -> list[int]:
-        pages: list[int] = (self.state == FREE).nonzero()[0].tolist()
-        return pages
+        return list(compress(range(len(self.state)), self.state.translate(_IS_FREE)))
 
     def free_count(self) -> int:
-        return int(np.count_nonzero(self.state == FREE))
+        return self.state.count(FREE)
+
+    def pending_count(self) -> int:
+        return self.state.count(PENDING) + self.state.count(PENDING_REPEATABLE)
 
     def take(self, page: int) -> None:
         """Adopt the target's choice of a page: any free one will do."""
@@ -37,12 +38,16 @@ class Pool:
             raise properties.PageOwnedTwice([self._row(page, "handed out")])
         self.state[page] = HELD
 
-    def release(self, pages: Iterable[int], new_state: int) -> None:
+    def put(self, pages: Iterable[int], new_state: int) -> None:
         for page in pages:
             self.state[page] = new_state
 
+    def put_all(self, old_state: int, new_state: int) -> None:
+        self.state = self.state.replace(bytes([old_state]), bytes([new_state]))
+
     def end_group(self) -> None:
-        self.state[self.state >= PENDING] = FREE
+        self.put_all(PENDING, FREE)
+        self.put_all(PENDING_REPEATABLE, FREE)
 
     def compare(self, free_list: Sequence[int]) -> None:
         """Demand the same free pages, in any order, each of them once."""

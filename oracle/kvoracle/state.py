@@ -1,5 +1,6 @@
 """Everything that is true of an allocator at one moment, and the questions it answers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,16 +36,24 @@ class AllocatorState:
         self.last_owner: dict[int, tuple[str, int]] = {}  # Full page to (run, index in its pages).
         self.in_group = False
 
+    def has_pending(self) -> bool:
+        return self.in_group and bool(self.full.pending_count() or self.swa.pending_count())
+
     def length(self, run: str) -> int:
         return self.runs[run].length if run in self.runs else 0
 
     def slots(self, *spans: c.Span) -> list[int]:
         size = self.page_size
-        return [
-            self.runs[run].pages[position // size] * size + position % size
-            for run, start, stop in spans
-            for position in range(start, stop)
-        ]
+        slots: list[int] = []
+        for run, start, stop in spans:
+            for page in self.runs[run].pages[start // size : -(-stop // size)]:
+                first, count = page * size + start % size, min(size - start % size, stop - start)
+                slots += range(first, first + count)
+                start += count
+        return slots
+
+    def pair(self, first_slot: int, first_peer: int, count: int) -> None:
+        self.mapping[first_slot : first_slot + count] = np.arange(first_peer, first_peer + count)
 
     def page_indexes(self, span: c.Span) -> range:
         if span.start == span.stop:
@@ -52,7 +61,12 @@ class AllocatorState:
         return range(span.start // self.page_size, self.geometry.pages_for(span.stop))
 
     def pages(self, *spans: c.Span) -> list[int]:
-        return [self.runs[span.run].pages[i] for span in spans for i in self.page_indexes(span)]
+        size = self.page_size
+        pages: list[int] = []
+        for run, start, stop in spans:
+            if start < stop:
+                pages += self.runs[run].pages[start // size : -(-stop // size)]
+        return pages
 
     def holds(self, run: Run, index: int) -> bool:
         return index not in run.lost and self.full.state[run.pages[index]] == HELD
@@ -63,18 +77,21 @@ class AllocatorState:
 
     # Pairing always begins at a full page's first slot, so that entry tells the three cases apart.
     def is_tombstoned(self, page: int) -> bool:
-        return not self.mapping[page * self.page_size]
+        return not self.mapping.item(page * self.page_size)
 
     def is_offset(self, page: int) -> bool:
-        return bool(self.mapping[page * self.page_size] % self.page_size)
+        return self.mapping.item(page * self.page_size) % self.page_size != 0
 
     def is_aligned(self, page: int) -> bool:
-        return not self.is_tombstoned(page) and not self.is_offset(page)
+        peer = self.mapping.item(page * self.page_size)
+        return peer != 0 and peer % self.page_size == 0
 
-    def stranded_pages(self, swa_pages: set[int]) -> set[int]:
+    def stranded_pages(self, swa_pages: Iterable[int]) -> set[int]:
         """The full pages that have a peer in one of `swa_pages`."""
-        entries = (self.mapping[:-1] // self.page_size).tolist()
-        return {slot // self.page_size for slot, page in enumerate(entries) if page in swa_pages}
+        is_named = np.zeros(len(self.swa.state), bool)
+        is_named[list(swa_pages)] = True
+        slots = is_named[self.mapping[:-1] // self.page_size].nonzero()[0]
+        return set((slots // self.page_size).tolist())
 
     def demand(self, command: c.Command) -> tuple[int, int]:
         """How many new full pages and SWA pages a command takes."""
@@ -83,10 +100,10 @@ class AllocatorState:
             return 0, pages_for(command.offset + command.span.stop - command.span.start)
         if not isinstance(command, c.Allocation):
             return 0, 0
-        full = sum(
-            pages_for(self.length(run) + tokens) - pages_for(self.length(run))
-            for run, tokens in c.growths(command)
-        )
+        full = 0
+        for run, tokens in c.growths(command):
+            room = -self.length(run) % self.page_size
+            full += pages_for(tokens - room)
         if isinstance(command, c.AllocFull) or not self.geometry.hybrid:
             return full, 0
         return full, pages_for(command.tail) if isinstance(command, c.ExtendTail) else full

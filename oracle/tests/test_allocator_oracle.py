@@ -251,7 +251,7 @@ def test_free_is_free_swa_then_free_full(drawn, grouped):
     give(apart, c.FreeSwa(spans))
     give(apart, c.FreeFull(spans))
     assert facts(both) == facts(apart)
-    assert both.full.state.tolist() == apart.full.state.tolist()
+    assert both.full.state == apart.full.state
 
 
 @settings(max_examples=200)

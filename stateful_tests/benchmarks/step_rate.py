@@ -14,7 +14,8 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
-from kvcheck.bench import Bench, Selection
+from kvcheck.bench import Bench
+from kvcheck.configuration import Selection
 from kvcheck.drivers.machines import STEPS_PER_EXAMPLE, machine_for
 from kvcheck.targets import load_target
 

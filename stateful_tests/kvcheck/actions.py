@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvcheck.bench import Bench, Selection
-from kvcheck.configuration import Configuration, Options
+from kvcheck.bench import Bench
+from kvcheck.budget import Budget
+from kvcheck.configuration import Configuration, Options, Selection
 from kvcheck.display import (
     format_details,
     format_finding,
@@ -17,16 +18,15 @@ from kvcheck.display import (
     printable,
 )
 from kvcheck.drivers import replay as replaying
+from kvcheck.drivers.base import Driver
 from kvcheck.errors import CheckError
 from kvcheck.files import check_writable, write_text
 from kvcheck.findings import Finding
 from kvcheck.progress import progress_display
 from kvcheck.report import Report, finding_as_json
-from kvcheck.search import Budget, Search
+from kvcheck.search import Search
 from kvcheck.trace import TraceFile
 from kvcheck.worker import TargetLost, Worker
-
-__all__ = ["Budget", "Invocation", "Selection", "replay", "run"]
 
 
 class Invocation(NamedTuple):
@@ -49,7 +49,15 @@ class Invocation(NamedTuple):
             write_text(self.json_path, json.dumps(report.as_json() | more, indent=1) + "\n")
 
 
-def run(invocation: Invocation, selection: Selection, budget: Budget, seed: int, out: Path) -> int:
+def search(
+    invocation: Invocation,
+    driver: Driver,
+    selection: Selection,
+    budget: Budget,
+    seed: int,
+    out: Path,
+) -> int:
+    """`run`, `soak` and `explore`."""
     check_writable(out / "any.trace")
     worker, report = invocation.start()
     report.seed = seed
@@ -58,7 +66,7 @@ def run(invocation: Invocation, selection: Selection, budget: Budget, seed: int,
     error = None
     try:
         with worker, progress_display(search, report, budget) as worker.on_tick:
-            search.run(selection, budget, seed)
+            search.run(driver, selection, budget, seed)
     except KeyboardInterrupt:
         report.interrupted = True
     except CheckError as stopped:

@@ -2,25 +2,15 @@
 
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
 
-from kvcheck.configuration import Configuration, Options, Setup
+from kvcheck.configuration import Configuration, Options, Selection, Setup
 from kvcheck.errors import CheckError
 from kvcheck.journal import Journal
 from kvcheck.layers import LAYERS
 from kvcheck.lockstep import Lockstep
-from kvcheck.monitor import Monitor
+from kvcheck.monitor import Monitor, Unwatched
 from kvcheck.targets.base import Target
 from kvoracle import Variant
-
-
-class Selection(NamedTuple):
-    """The part of a target to check. What is left out means all that it has."""
-
-    layer: str | None = None
-    variant: Variant | None = None
-    page_sizes: tuple[int, ...] = ()
-    options: Options = ()
 
 
 class Bench:
@@ -28,10 +18,17 @@ class Bench:
         self.target = target
         self.journal = journal or Journal()
         self.monitor = Monitor(target.device)
+        self._unwatched = Unwatched(self.monitor.tally)
 
-    def start(self, setup: Setup) -> Lockstep:
-        engine = self.monitor.build(self.target.name, self.target.build, setup)
-        return LAYERS[setup.layer].lockstep(engine, setup, self.monitor, self.journal)
+    def start(self, setup: Setup, watched: bool = True) -> Lockstep:
+        """Without the watch a step is much quicker, where the target allows that."""
+        target = self.target
+        if watched or not target.runs_on_host or target.device == "cuda":
+            monitor, build = self.monitor, target.build
+        else:
+            monitor, build = self._unwatched, target.build_on_host
+        engine = monitor.build(target.name, build, setup)
+        return LAYERS[setup.layer].lockstep(engine, setup, monitor, self.journal)
 
     def configurations(self, selection: Selection) -> list[Configuration]:
         target, chosen = self.target, self._checked(selection.options)
@@ -47,7 +44,8 @@ class Bench:
                 continue
             searched = target.searched_options(*shape) | {n: (v,) for n, v in chosen.items()}
             for values in product(*searched.values()):
-                configuration = Configuration(*shape, tuple(zip(searched, values, strict=True)))
+                options = tuple(zip(searched, values, strict=True))
+                configuration = Configuration(*shape, options, sizes=selection.sizes)
                 if reason := target.why_options_unsupported(configuration):
                     reasons.setdefault(shape[2], reason)
                 else:

@@ -1,10 +1,33 @@
 """What is being checked: a configuration is searched, and each sequence has a setup."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvoracle import Geometry, Variant
 
 Options = tuple[tuple[str, str], ...]
+
+
+class Sizes(NamedTuple):
+    """Those that the user has fixed. What is left at 0 is the driver's choice."""
+
+    pages: int = 0
+    swa_pages: int = 0
+    window: int = 0
+
+    @property
+    def is_large(self) -> bool:
+        return self.pages > 64
+
+
+class Selection(NamedTuple):
+    """The part of a target to check. What is left out means all that it has."""
+
+    layer: str | None = None
+    variant: Variant | None = None
+    page_sizes: tuple[int, ...] = ()
+    options: Options = ()
+    sizes: Sizes = Sizes()
 
 
 @dataclass(frozen=True)
@@ -16,6 +39,7 @@ class Configuration:
     page_size: int
     options: Options = ()
     breaks_contracts: bool = False  # Each sequence ends with one illegal call.
+    sizes: Sizes = Sizes()  # noqa: RUF009
 
     def __str__(self) -> str:
         words = [self.layer, self.variant, f"P={self.page_size}"]

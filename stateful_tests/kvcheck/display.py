@@ -4,10 +4,12 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from kvcheck.failures import Failure
 from kvcheck.findings import Finding
 from kvcheck.report import Report
+from kvcheck.scope import CALLS_IN_A_GROUP
 from kvcheck.syntax import format_command
 
 _ROWS_SHOWN = 8
@@ -65,15 +67,19 @@ def format_summary(report: Report) -> str:
     if steps_by_option:
         shares = (f"{option} {steps:,}" for option, steps in sorted(steps_by_option.items()))
         lines.append(f"Steps by option: {'; '.join(shares)}")
-    lines += _unchecked(report)
+    lines += _hard_cases(report) + _unchecked(report)
+    if report.unwatched_steps:
+        watched = report.steps - report.unwatched_steps
+        lines.append(f"Syncs were sampled: the watch was on for {counted(watched, 'step')}")
     if unreached := [c for c, steps in report.steps_by_configuration.items() if not steps]:
         total = len(report.steps_by_configuration)
         lines.append(f"Not reached within the budget: {len(unreached)} of {total} configurations")
     if left_out := report.left_out_commands():
         verbs = _listed(sorted({entry["command"] for entry in left_out}))
         lines.append(f"Left out after failing, in those situations only: {verbs}")
-    lines = [textwrap.fill(line, 100, subsequent_indent="    ") for line in lines]
+    lines = list(map(_wrapped, lines))
 
+    lines += _explorations(report)
     if report.findings:
         rows = [("category", "variant", "page size", "steps", "finding")]
         for finding in report.sorted_findings():
@@ -85,7 +91,8 @@ def format_summary(report: Report) -> str:
     device = "an emulated GPU" if report.device == "cpu" else "the GPU"
     lines.append(
         f"{'Interrupted. ' if report.interrupted else ''}{report.target} on {device}: {outcome} in "
-        f"{counted(report.steps, 'step')}, {report.seconds:.1f} s, seed {report.seed}"
+        f"{counted(report.steps, 'step')}, {report.seconds:.1f} s"
+        + ("" if report.explorations else f", seed {report.seed}")
         + (f", {counted(report.settles, 'settle')}" if report.settles else "")
     )
     return printable("\n".join(lines))
@@ -105,6 +112,38 @@ def _title(failure: Failure) -> str:
     return _listed([f"{failure.violation.name} in {failure.operation}", *circumstances])
 
 
+def _explorations(report: Report) -> list[str]:
+    if not report.explorations:
+        return []
+    rows = [("layer", "variant", "P", "pages", "W", "states", "transitions", "depth", "")]
+    notes = {f"Scope: at most {CALLS_IN_A_GROUP} calls in a group": None}
+    for scope in report.explorations:
+        layer, geometry = scope.setup.layer, scope.setup.geometry
+        pages = f"{geometry.pages}+{geometry.swa_pages}" if geometry.hybrid else geometry.pages
+        counts = f"{scope.states:,}", f"{scope.transitions:,}", scope.depth
+        verdict = "closed" if scope.closed else "covered to depth" if scope.complete else "partial"
+        shape = geometry.variant, geometry.page_size, pages, geometry.window or ""
+        rows.append(tuple(map(str, (layer, *shape, *counts, verdict))))  # type: ignore[arg-type]
+        if scope.states:
+            notes[f"Scope of the {layer}: {scope.limits}"] = None
+            ignored = "page numbers", "freed positions", *scope.merging_ignores
+            notes[f"Merging ignores {_listed(ignored)}"] = None
+    return [*map(_wrapped, notes), "", *_table(rows), ""]
+
+
+def _hard_cases(report: Report) -> list[str]:
+    """The JSON report has the count of each."""
+    counts = {name: times for name, times in report.hard_cases.items() if times}
+    lines = []
+    if counts:
+        rarest = (f"{name} ({counts[name]:,})" for name in sorted(counts, key=counts.__getitem__))
+        share = f"{len(counts)} of {len(report.hard_cases)}"
+        lines.append(f"Situations reached: {share}. The rarest: {_listed(islice(rarest, 3))}")
+    if missed := [name for name in report.hard_cases if name not in counts]:
+        lines.append(f"Situations not reached: {_listed(missed)}")
+    return lines
+
+
 def _unchecked(report: Report) -> list[str]:
     operations = defaultdict(list)
     for entry in report.unchecked_operations():
@@ -113,6 +152,10 @@ def _unchecked(report: Report) -> list[str]:
         f"Not checked, as the target lacks them ({variant}, page size {sizes}): {_listed(names)}"
         for (variant, sizes), names in operations.items()
     ]
+
+
+def _wrapped(line: str) -> str:
+    return textwrap.fill(line, 100, subsequent_indent="    ")
 
 
 def _listed(items: Iterable[object]) -> str:

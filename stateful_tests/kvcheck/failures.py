@@ -41,12 +41,7 @@ class Failure:
 
     @property
     def symptom(self) -> Symptom:
-        violation = self.violation
-        located = violation.category is Category.SYNC or isinstance(violation, _LOCATED)
-        sites = {row.subject for row in violation.differences} if located else set()
-        # Many of a cache's operations reach the same line of its allocator, and that is one fault.
-        by_site_alone = sites and self.trace.setup.layer == "cache" and not self.ends_sequence
-        return Symptom(violation.name, "" if by_site_alone else self.operation, frozenset(sites))
+        return symptom_of(self.violation, self.operation, self.trace.setup.layer)
 
     @property
     def exclusion(self) -> Exclusion:
@@ -63,3 +58,11 @@ def ends_sequence(violation: Violation) -> bool:
     """After the others the target still agrees with the oracle, so checking can go on."""
     absorbed = isinstance(violation, properties.ContractBroken)
     return not absorbed and violation.category not in (Category.SYNC, Category.WASTE)
+
+
+def symptom_of(violation: Violation, operation: str, layer: str) -> Symptom:
+    located = violation.category is Category.SYNC or isinstance(violation, _LOCATED)
+    sites = {row.subject for row in violation.differences} if located else set()
+    # Many of a cache's operations reach the same line of its allocator, and that is one fault.
+    by_site_alone = sites and layer == "cache" and not ends_sequence(violation)
+    return Symptom(violation.name, "" if by_site_alone else operation, frozenset(sites))

@@ -44,6 +44,7 @@ class Finding:
 def _code_path(failure: Failure) -> tuple[object, ...]:
     """Engines run other code at page size 1 than above it, so those findings are kept apart."""
     setup = failure.trace.setup
-    if failure.violation.category is Category.WASTE:
+    category = failure.violation.category
+    if category is Category.WASTE or (category is Category.SYNC and setup.layer == "cache"):
         return (setup.layer,)
     return setup.layer, setup.geometry.variant, setup.geometry.page_size > 1

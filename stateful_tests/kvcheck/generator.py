@@ -12,6 +12,7 @@ Proposer = Callable[[Picks], Command | None]  # None where the state has nothing
 
 
 class Move(NamedTuple):
+    kind: type[Command]
     weight: int
     propose: Proposer
     optional: bool = True  # Whether a sequence gets anywhere without it.

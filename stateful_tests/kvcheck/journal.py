@@ -12,7 +12,7 @@ from kvcheck.trace import Trace
 from kvoracle.commands import Command
 
 _HEADER = struct.Struct("qq?")  # Steps ever begun, end of the entries, whether a step is running.
-_CAPACITY = 1 << 26  # Sparse: only what is written takes room.
+_FIRST_CAPACITY = 1 << 20
 
 
 class Journal:
@@ -21,8 +21,8 @@ class Journal:
     def __init__(self) -> None:
         self.step_count = 0
 
-    def begin(self, setup: Setup) -> None:
-        """A new sequence begins."""
+    def begin(self, setup: Setup, keeps_steps: bool) -> None:
+        """A new sequence begins. One that is not kept must be run again if the worker is lost."""
 
     def record(self, command: Command, operation: str, situation: Situation) -> None:
         """The command is about to run."""
@@ -30,6 +30,16 @@ class Journal:
 
     def done(self) -> None:
         """It has run, and has been judged."""
+
+    def place(self) -> int:
+        return 0
+
+    def rewind(self, place: int) -> None:
+        """Forget the steps since `place` was asked for."""
+
+
+class StepsNotKept(Exception):
+    """The worker was lost in a sequence of which the journal has no steps."""
 
 
 class Interrupted(NamedTuple):
@@ -44,23 +54,30 @@ class SharedJournal(Journal):
     """In a memory-mapped file, so that writing costs no system call and outlives a segfault."""
 
     def __init__(self, path: Path) -> None:
-        with path.open("a+b") as file:
-            file.truncate(_CAPACITY)
-            self._memory = mmap.mmap(file.fileno(), _CAPACITY)
+        self._path = path
+        self._keeps_steps = True
+        self._map(_FIRST_CAPACITY)
         self.step_count, self._end, _ = _HEADER.unpack_from(self._memory)
 
-    def begin(self, setup: Setup) -> None:
-        self._end = _HEADER.size
+    def begin(self, setup: Setup, keeps_steps: bool) -> None:
+        self._end, self._keeps_steps = _HEADER.size, keeps_steps
         self._append(setup)
         self.done()
 
     def record(self, command: Command, operation: str, situation: Situation) -> None:
         self.step_count += 1
-        self._append((command, operation, situation))
+        if self._keeps_steps:
+            self._append((command, operation, situation))
         _HEADER.pack_into(self._memory, 0, self.step_count, self._end, True)
 
     def done(self) -> None:
         _HEADER.pack_into(self._memory, 0, self.step_count, self._end, False)
+
+    def place(self) -> int:
+        return int(self._end)
+
+    def rewind(self, place: int) -> None:
+        self._end = place
 
     def progress(self) -> tuple[int, bool]:
         """For the parent: the steps begun so far, and whether one is running."""
@@ -73,14 +90,24 @@ class SharedJournal(Journal):
         self.done()
         if not running:
             return None
+        self._map(self._end)
         self._memory.seek(_HEADER.size)
         setup, entries = pickle.load(self._memory), []
         while self._memory.tell() < self._end:
             entries.append(pickle.load(self._memory))
+        if not entries:
+            raise StepsNotKept
         _, operation, situation = entries[-1]
         return Interrupted(Trace(setup, tuple(entry[0] for entry in entries)), operation, situation)
 
     def _append(self, entry: Any) -> None:
         data = pickle.dumps(entry)
+        if self._end + len(data) > len(self._memory):
+            self._map(2 * (self._end + len(data)))
         self._memory[self._end : self._end + len(data)] = data
         self._end += len(data)
+
+    def _map(self, capacity: int) -> None:
+        with self._path.open("a+b") as file:
+            file.truncate(max(capacity, file.tell()))
+            self._memory = mmap.mmap(file.fileno(), 0)

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from kvcheck.configuration import Setup
-from kvcheck.failures import Failure, Situation
+from kvcheck.failures import Failure, Situation, Symptom, ends_sequence, symptom_of
 from kvcheck.journal import Journal
 from kvcheck.monitor import Monitor, location
 from kvcheck.trace import Trace
@@ -22,7 +22,9 @@ class Lockstep(ABC):
         self.journal = journal
         self.steps: list[Command] = []
         self.ended = False
-        journal.begin(setup)
+        self.reached: set[str] = set()  # Hard cases.
+        self._symptoms: set[Symptom] = set()
+        journal.begin(setup, keeps_steps=monitor.watches)
 
     @abstractmethod
     def unchecked_operations(self) -> set[str]:
@@ -37,8 +39,16 @@ class Lockstep(ABC):
         """The circumstances in which a legal command would run now."""
 
     @abstractmethod
+    def hard_cases(self, command: Command, situation: Situation) -> Iterable[str]:
+        """Those that a legal command would reach now."""
+
+    @abstractmethod
     def operation(self, command: Command) -> str:
         """The engine's method that carries the command out."""
+
+    @abstractmethod
+    def fingerprint(self) -> Hashable:
+        """Whatever else tells this state from others that the oracle holds equal."""
 
     @abstractmethod
     def _run(self, command: Command) -> Iterator[Violation]:
@@ -49,6 +59,11 @@ class Lockstep(ABC):
         operation = self.operation(command)
         self.steps.append(command)
         self.journal.record(command, operation, situation)
+        tally = self.monitor.tally
+        tally.unwatched_steps += not self.monitor.watches
+        for name in {*self.hard_cases(command, situation)}:
+            self.reached.add(name)
+            tally.hard_cases[name] += 1
         found: list[tuple[str, Violation]] = []
         try:
             for violation in self._run(command):
@@ -60,21 +75,28 @@ class Lockstep(ABC):
         self.journal.done()
         if self.monitor.syncs:
             found += self._sync_violations()
-        if not found:
-            return []
-        trace = Trace(self.setup, tuple(self.steps))
-        return [Failure(trace, violation, method, situation) for method, violation in found]
+        return self._new_failures(found, situation) if found else []
+
+    def _new_failures(
+        self, found: list[tuple[str, Violation]], situation: Situation
+    ) -> list[Failure]:
+        """A wait or a waste counts once a sequence, since each failure copies all of its steps."""
+        failures = []
+        for method, violation in found:
+            symptom = symptom_of(violation, method, self.setup.layer)
+            if ends_sequence(violation) or symptom not in self._symptoms:
+                self._symptoms.add(symptom)
+                trace = Trace(self.setup, tuple(self.steps))
+                failures.append(Failure(trace, violation, method, situation))
+        return failures
 
     def _sync_violations(self) -> list[tuple[str, Violation]]:
-        rows: dict[tuple[str, bool], dict[tuple[str, str, str], None]] = defaultdict(dict)
+        rows: dict[tuple[str, bool, str], dict[tuple[str, str, str], None]] = defaultdict(dict)
         for method, sync in self.monitor.syncs:
             site = f"{location(sync.file, sync.line)} in {sync.function}"
-            rows[method, sync.unknown][site, "no wait", sync.operation] = None
+            # A cache's command runs through many functions, whose waits are unrelated.
+            function = sync.function if self.setup.layer == "cache" else ""
+            rows[method, sync.unknown, function][site, "no wait", sync.operation] = None
         self.monitor.syncs.clear()
-        return [
-            (
-                method,
-                (properties.SyncUnknownOperation if unknown else properties.SyncHostWait)(sites),
-            )
-            for (method, unknown), sites in rows.items()
-        ]
+        kinds = properties.SyncHostWait, properties.SyncUnknownOperation
+        return [(method, kinds[unknown](sites)) for (method, unknown, _), sites in rows.items()]

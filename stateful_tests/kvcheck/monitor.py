@@ -1,9 +1,14 @@
 """The one way into a target's code: under the sync watch, with its exceptions caught."""
 
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from kvcheck.errors import CheckError
 from kvcheck.sync import Sync, SyncWatch
@@ -11,16 +16,33 @@ from kvcheck.sync.records import is_relay
 from kvoracle.properties import CrashException
 
 
+class Tally:
+    """What the report counts, over all sequences."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.settles = 0  # Waits that the target owned up to.
+        self.unwatched_steps = 0
+        self.hard_cases: Counter[str] = Counter()
+
+
 class Monitor:
+    watches = True
+
     def __init__(self, device: str) -> None:
         self.watch = SyncWatch(emulate=device == "cpu")
+        self.place: Callable[[NDArray[Any]], Tensor] = self.watch.place
         self.operation = ""  # The target's method that was called last.
-        self.settle_count = 0  # Waits that the target owned up to, in all sequences.
+        self.tally = Tally()
         self.syncs: list[tuple[str, Sync]] = []  # Each with the method in which it happened.
 
     def call(self, operation: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.operation = operation
         try:
+            if not self.watches:
+                return function(*args, **kwargs)
             with self.watch:
                 return function(*args, **kwargs)
         except CheckError:
@@ -41,6 +63,17 @@ class Monitor:
             raise CheckError(f"cannot build {what}: {error} (at {where})") from crash.__cause__
         finally:
             self.syncs.clear()
+
+
+class Unwatched(Monitor):
+    """For an engine on plain CPU tensors. It sees no sync and no launch."""
+
+    watches = False
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__("cpu")
+        self.place = torch.from_numpy
+        self.tally = tally
 
 
 def location(file: str, line: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from hashlib import blake2b
+from random import Random
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -40,3 +41,19 @@ class Picks:
             self._bytes, self._next = blake2b(self._bytes).digest(), 0
         self._next += 1
         return self._bytes[self._next - 1]
+
+
+class SeededPicks(Picks):
+    """Endless, and several times quicker."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = Random(seed).random
+
+    def below(self, limit: int) -> int:
+        return int(self._random() * limit)
+
+    def one_in(self, odds: int) -> bool:
+        return self._random() * odds < 1
+
+    def one_of(self, choices: Sequence[T]) -> T:
+        return choices[int(self._random() * len(choices))]

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from kvcheck.budget import Budget
 from kvcheck.display import counted, printable
 from kvcheck.report import Report
-from kvcheck.search import Budget, Search
+from kvcheck.search import Search
 
 _BAR_SECONDS = 0.1
 _LOG_SECONDS = 5.0
@@ -33,7 +34,7 @@ def progress_display(
         redirect_stderr=False,
         disable=not console.is_interactive,
     )
-    task = bar.add_task("", total=1.0)
+    task = bar.add_task("", total=None if budget == Budget() else 1.0)
     shown_at = time.monotonic()
 
     def tick() -> None:
@@ -41,11 +42,12 @@ def progress_display(
         if time.monotonic() - shown_at < (_LOG_SECONDS if bar.disable else _BAR_SECONDS):
             return
         shown_at = time.monotonic()
-        done = min(1.0, max(report.seconds / budget.seconds, report.steps / budget.steps))
-        counts = f"{counted(report.steps, 'step')}, {counted(len(report.findings), 'finding')}"
+        seconds, steps = search.progress()
+        done = min(1.0, max(seconds / budget.seconds, steps / budget.steps))
+        counts = f"{counted(steps, 'step')}, {counted(len(report.findings), 'finding')}"
         text = printable(f"{counts}: {search.activity}")
         if bar.disable:
-            console.out(f"{done:4.0%} {text}", highlight=False)
+            console.out(f"{done:4.0%} {text}" if done else text, highlight=False)
         else:
             bar.update(task, completed=done, description=text, refresh=True)
 

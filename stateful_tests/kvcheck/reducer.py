@@ -19,15 +19,16 @@ from kvoracle.commands import Command, Span
 
 Attempt = Callable[[Trace], list[Failure]]
 
-ATTEMPTS = 3000
+EFFORT = 12_000  # Steps to replay, on top of what it takes to get a long sequence short.
+_LONG = 64
 _SHORT = 12  # The passes that try many candidates for each step wait until a trace is this short.
 
 
 class Reducer:
-    def __init__(self, failure: Failure, attempt: Attempt, attempt_limit: int = ATTEMPTS) -> None:
+    def __init__(self, failure: Failure, attempt: Attempt, effort: int = EFFORT) -> None:
         self.best = failure  # Always a real failure, so an interrupted reduction loses nothing.
         self._attempt = attempt
-        self._attempt_limit = attempt_limit
+        self._steps_left = effort + 30 * len(failure.trace.steps)
         self._tried: set[Trace] = set()
 
     def reduce(self) -> Failure:
@@ -35,11 +36,21 @@ class Reducer:
             *(self._drop_runs, self._simplify_steps, self._shrink_pools),
             *(self._cut_with_pools, self._merge_runs),
         ]
+        self._first_that_works(self._recent_history())
         self._cut_steps()
         while any(self._first_that_works(candidates()) for candidates in passes):
             self._cut_steps()
         self._rename()
         return self.best
+
+    def _recent_history(self) -> Iterator[Trace]:
+        """The end of a long sequence, the shortest first: halving it would replay far more."""
+        trace, length = self.best.trace, _LONG
+        while length < len(trace.steps):
+            recent = trace.steps[-length:]
+            yield replace(trace, steps=_steps_behind_the_last(recent))
+            yield replace(trace, steps=recent)
+            length *= 2
 
     def _cut_steps(self) -> None:
         width = max(1, len(self.best.trace.steps) // 2)
@@ -110,8 +121,9 @@ class Reducer:
         return any(map(self._try, candidates))
 
     def _try(self, candidate: Trace) -> bool:
-        if candidate in self._tried or len(self._tried) >= self._attempt_limit:
+        if candidate in self._tried or self._steps_left <= 0:
             return False
+        self._steps_left -= len(candidate.steps)
         self._tried.add(candidate)
         failure = self._same_failure(candidate)
         if failure is None or _size(failure.trace) >= _size(self.best.trace):
@@ -178,6 +190,17 @@ def _smaller_pools(geometry: Geometry) -> Iterator[Geometry]:
 
 def _with_step(trace: Trace, index: int, command: Command) -> Trace:
     return replace(trace, steps=(*trace.steps[:index], command, *trace.steps[index + 1 :]))
+
+
+def _steps_behind_the_last(steps: tuple[Command, ...]) -> tuple[Command, ...]:
+    """Those that name no run, or one that the last step has to do with."""
+    involved, kept = set(_names_in(steps[-1])), []
+    for step in reversed(steps):
+        names = _names_in(step)
+        if not names or not involved or involved.intersection(names):
+            involved.update(names)
+            kept.append(step)
+    return tuple(reversed(kept))
 
 
 def _without(trace: Trace, name: str) -> Trace:

@@ -1,15 +1,38 @@
 """What a command found, and its JSON form. Users script against the keys."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from kvcheck.configuration import Configuration
+from kvcheck.configuration import Configuration, Setup
 from kvcheck.failures import Exclusion
 from kvcheck.findings import Finding
 from kvoracle.properties import Category
 
 FORMAT = 1
+
+
+@dataclass
+class Exploration:
+    """How far the exhaustive search of one scope got."""
+
+    setup: Setup
+    merging_ignores: list[str] = field(default_factory=list)
+    limits: str = ""
+    states: int = 0
+    transitions: int = 0
+    depth: int = 0  # The most steps that any state needs.
+    complete: bool = False  # Every sequence up to the depth limit was covered.
+    closed: bool = False  # And no longer one reaches a new state.
+
+    def as_json(self) -> dict[str, Any]:
+        counts = asdict(self)
+        setup = counts.pop("setup")
+        return {
+            "layer": setup["layer"],
+            **setup["geometry"],
+            "options": dict(setup["options"]),
+        } | counts
 
 
 @dataclass
@@ -20,12 +43,15 @@ class Report:
     waste_fails: bool = False
     seconds: float = 0.0  # Of search: start-up and shrinking aside.
     settles: int = 0
+    unwatched_steps: int = 0
     interrupted: bool = False
     findings: list[Finding] = field(default_factory=list)
     steps_by_configuration: dict[Configuration, int] = field(default_factory=dict)
     unchecked: dict[Configuration, set[str]] = field(default_factory=dict)
     left_out: dict[Configuration, set[Exclusion]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    hard_cases: dict[str, int] = field(default_factory=dict)  # How often each was reached.
+    explorations: list[Exploration] = field(default_factory=list)
 
     @property
     def steps(self) -> int:
@@ -77,6 +103,8 @@ class Report:
             "findings": [finding_as_json(finding) for finding in self.sorted_findings()],
             "interrupted": self.interrupted,
             "settles": self.settles,
+            "watched_steps": self.steps - self.unwatched_steps,
+            "situations": self.hard_cases,
             "configurations": [
                 {
                     "layer": configuration.layer,
@@ -91,6 +119,17 @@ class Report:
             "not_checked": self.unchecked_operations(),
             "left_out": self.left_out_commands(),
             "target_details": self.details,
+        } | self._explored()
+
+    def _explored(self) -> dict[str, Any]:
+        if not (scopes := self.explorations):
+            return {}
+        return {
+            "states": sum(scope.states for scope in scopes),
+            "transitions": sum(scope.transitions for scope in scopes),
+            "depth": max(scope.depth for scope in scopes),
+            "closed": all(scope.closed for scope in scopes),
+            "scopes": [scope.as_json() for scope in scopes],
         }
 
 

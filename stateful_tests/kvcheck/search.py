@@ -1,96 +1,121 @@
-"""The parent's side of a search: shares out the budget, and shrinks and saves what is found."""
+"""The parent's side of a search: has a driver's shifts worked, and shrinks and saves findings."""
 
-import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from kvcheck.bench import Selection
-from kvcheck.configuration import Configuration
-from kvcheck.drivers.hunt import Shift, hunt, survey
+from kvcheck.bench import Bench
+from kvcheck.budget import Budget
+from kvcheck.configuration import Configuration, Selection
+from kvcheck.drivers.base import Driver, Shift, Worked, work
 from kvcheck.drivers.replay import replay
+from kvcheck.drivers.walk import Walk
+from kvcheck.errors import CheckError
 from kvcheck.failures import Exclusion, Failure
 from kvcheck.findings import Finding
-from kvcheck.reducer import ATTEMPTS, Reducer
+from kvcheck.journal import StepsNotKept
+from kvcheck.layers import LAYERS
+from kvcheck.picks import Picks
+from kvcheck.reducer import EFFORT, Reducer
 from kvcheck.report import Report
 from kvcheck.trace import Trace
 from kvcheck.worker import TargetLost, Worker
-from kvoracle import Variant, properties
+from kvoracle import properties
 
-_SHIFT_STEPS = 196  # Four examples.
-_FIRST_SHIFT_STEPS = 49  # One, so that every configuration has a turn early on.
-# A hybrid has more to get wrong, and the all-SWA variant has only one page size to show it at.
-_SHARES = {Variant.HYBRID: 4, Variant.SINGLE: 1, Variant.PURE_SWA: 3}
 _HANG_RETRY_SECONDS = 2.0
-_FEW_ATTEMPTS = 120  # Where each is slow, or the finding is plain from its last step alone.
+_IDLE_SHIFTS = 1000  # In a row without a step: everything has been left out.
 
 
-@dataclass(frozen=True)
-class Budget:
-    seconds: float = math.inf
-    steps: float = math.inf
+class Survey(NamedTuple):
+    costs: dict[Configuration, float]
+    unchecked: dict[Configuration, set[str]]
+    waste_fails: bool
+    details: dict[str, Any]
 
 
 class Search:
     """Keeps `report` current, so that it holds the findings so far whenever the search stops."""
 
-    def __init__(self, worker: Worker, report: Report, out: Path) -> None:
+    def __init__(self, worker: Worker, report: Report, out: Path | None) -> None:
         self._worker = worker
         self._report = report
         self._out = out
         self._excluded: dict[Configuration, set[Exclusion]] = defaultdict(set)
         self._costs: dict[Configuration, float] = {}
+        self._budget = Budget()
         self.activity = "loading"
+        self._shift_began: tuple[float, int] | None = None
 
-    def run(self, selection: Selection, budget: Budget, seed: int) -> None:
-        report = self._report
-        found = self._worker.run(survey, selection)
+    def run(self, driver: Driver, selection: Selection, budget: Budget, seed: int) -> None:
+        report, self._budget = self._report, budget
+        found = self._worker.run(_survey, driver, selection)
         self._costs, report.unchecked = found.costs, found.unchecked
         report.details = found.details
         report.waste_fails |= found.waste_fails
         report.steps_by_configuration = dict.fromkeys(self._costs, 0)
         report.left_out = self._excluded
-        turns = dict.fromkeys(self._costs, 0.0)
-        fair_share = min(_SHIFT_STEPS, max(10, budget.steps / len(turns)))
-        for number in count():
-            steps_left, seconds_left = budget.steps - report.steps, budget.seconds - report.seconds
-            if steps_left <= 0 or seconds_left <= 0:
+        layers = dict.fromkeys(configuration.layer for configuration in self._costs)
+        report.hard_cases = {case.name: 0 for layer in layers for case in LAYERS[layer].hard_cases}
+        last_busy = 0
+        for number, shift in enumerate(driver.shifts(self._costs, budget, report)):
+            steps_before = report.steps
+            shift.step_count = min(shift.step_count, budget.steps - steps_before)
+            shift.seconds = budget.seconds - report.seconds
+            if min(shift.step_count, shift.seconds, budget.findings - len(report.findings)) <= 0:
                 return
-            configuration = min(turns, key=lambda c: (turns[c], self._costs[c]))
-            cost = self._costs[configuration]
-            length = _SHIFT_STEPS if turns[configuration] else _FIRST_SHIFT_STEPS
-            step_count = int(min(steps_left, fair_share, length, max(20, 3 * length / cost)))
-            turns[configuration] += step_count * cost / _SHARES[configuration.variant]
-            excluded = self._excluded[configuration]
-            self._take(
-                Shift(configuration, seed << 32 | number, step_count, seconds_left, excluded)
-            )
+            shift.seed, shift.excluded = seed << 32 | number, self._excluded[shift.configuration]
+            self._take(shift)
+            last_busy = number if report.steps > steps_before else last_busy
+            if number - last_busy > _IDLE_SHIFTS:
+                return
+
+    def progress(self) -> tuple[float, int]:
+        """Seconds and steps, with those of the shift that is being worked."""
+        seconds, steps = self._report.seconds, self._report.steps
+        if self._shift_began is None:
+            return seconds, steps
+        began, steps_before = self._shift_began
+        return seconds + time.monotonic() - began, steps + self._worker.step_count - steps_before
 
     def _take(self, shift: Shift) -> None:
         worker, report = self._worker, self._report
         self.activity = str(replace(shift.configuration, options=()))
         failures: list[Failure] = []
         worker.on_event = failures.append
-        steps_before, began, interrupted = worker.step_count, time.monotonic(), True
+        self._shift_began = began, steps_before = time.monotonic(), worker.step_count
+        interrupted = True
         try:
             try:
-                report.settles += worker.run(hunt, shift)
+                worked = self._work(shift)
+                shift.result = worked.result
+                report.settles += worked.settles
+                report.unwatched_steps += worked.unwatched_steps
+                for name, times in worked.hard_cases.items():
+                    report.hard_cases[name] += times
             except TargetLost as lost:
                 failures.append(lost.failure)
                 began += worker.hang_seconds if _is_hang(lost.failure) else 0
             finally:
+                self._shift_began = None
                 report.seconds += time.monotonic() - began
                 report.steps_by_configuration[shift.configuration] += (
                     worker.step_count - steps_before
                 )
-            while failures:
+            while failures and len(report.findings) < self._budget.findings:
                 self._record(failures.pop(0), shift.configuration, shrink=True)
             interrupted = False
         finally:
             for failure in failures if interrupted else ():
                 self._record(failure, shift.configuration, shrink=False)
+
+    def _work(self, shift: Shift) -> Worked:
+        try:
+            return self._worker.run(work, shift)
+        except StepsNotKept:
+            self._worker.run(work, replace(shift, watched=True))  # The same seed, now journalled.
+            raise CheckError("the worker was lost in a sequence that then ran to its end") from None
 
     def _record(self, failure: Failure, configuration: Configuration, shrink: bool) -> None:
         if failure.ends_sequence:
@@ -99,8 +124,9 @@ class Search:
             return
         self.activity = f"shrinking {failure.violation.name} in {failure.operation}"
         costly = _is_hang(failure) or self._costs[configuration] > 10
-        brief = costly or not failure.ends_sequence
-        reducer = Reducer(failure, self._attempt, _FEW_ATTEMPTS if brief else ATTEMPTS)
+        # Less where each attempt is slow, or the finding is plain from its last step alone.
+        effort = EFFORT // 10 if costly or not failure.ends_sequence else EFFORT
+        reducer = Reducer(failure, self._attempt, effort)
         patience = self._worker.hang_seconds
         try:
             if _is_hang(failure):
@@ -127,13 +153,24 @@ class Search:
             if superseded.trace_path is not None:
                 superseded.trace_path.unlink(missing_ok=True)
         findings.append(finding)
-        finding.save(self._out, self._report.target)
+        if self._out is not None:
+            finding.save(self._out, self._report.target)
 
     def _attempt(self, trace: Trace) -> list[Failure]:
         try:
             return self._worker.run(replay, trace, skip_illegal=True).failures
         except TargetLost as lost:
             return [lost.failure]
+
+
+def _survey(bench: Bench, driver: Driver, selection: Selection) -> Survey:
+    target, configurations = bench.target, driver.configurations(bench, selection)
+    return Survey(
+        {c: target.step_cost(c) for c in configurations},
+        {c: Walk(bench, c, Picks(b"")).lockstep.unchecked_operations() for c in configurations},
+        target.waste_fails,
+        target.details(),
+    )
 
 
 def _is_hang(failure: Failure) -> bool:

@@ -4,6 +4,7 @@ The checker outlives its target: when the child dies or hangs in a step, the par
 step from the journal, and the next job gets a fresh child.
 """
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -53,11 +54,18 @@ def emit(event: object) -> None:
 
 
 class Worker:
-    def __init__(self, target_name: str, device: str, hang_seconds: float = HANG_SECONDS) -> None:
+    def __init__(
+        self,
+        target_name: str,
+        device: str,
+        hang_seconds: float = HANG_SECONDS,
+        prepare: Callable[[], None] | None = None,
+    ) -> None:
+        """`prepare` is called in each child, before its first job."""
         self.hang_seconds = hang_seconds
         self.on_event: Callable[[Any], None] = lambda event: None
         self.on_tick: Callable[[], None] = lambda: None
-        self._target = target_name, device
+        self._target = target_name, device, prepare
         self._child: tuple[BaseProcess, Connection] | None = None
         # Loading takes seconds and a fork takes milliseconds, but CUDA does not survive one.
         self._forks = device == "cpu" and sys.platform == "linux"
@@ -135,7 +143,12 @@ class Worker:
 
 
 def _serve(
-    pipe: Connection, inherited: Connection | None, journal: Path, target_name: str, device: str
+    pipe: Connection,
+    inherited: Connection | None,
+    journal: Path,
+    target_name: str,
+    device: str,
+    prepare: Callable[[], None] | None,
 ) -> None:
     global _to_parent
     _to_parent = pipe
@@ -146,11 +159,14 @@ def _serve(
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.dup2(2, 1)  # What a target prints must not mix with a report.
     torch.set_num_threads(1)
+    gc.freeze()  # Or each collection would walk, and so copy, all that the parent has loaded.
     bench = None
     try:
         while True:
             job, args, kwargs = pipe.recv()
             try:
+                if bench is None and prepare is not None:
+                    prepare()
                 bench = bench or Bench(load_target(target_name, device), SharedJournal(journal))
                 reply = "result", job(bench, *args, **kwargs)
             except CheckError as error:

@@ -1,11 +1,18 @@
 """Data tags: each slot remembers the token prefix last written to it, as real K and V would."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvoracle import properties
 from kvoracle.cache.state import CacheState, Request, describe
 from kvoracle.geometry import Variant
 from kvoracle.pool import HELD
+
+Tags = NDArray[np.uint64]
+_NOTHING = 0
 
 
 class Data:
@@ -13,68 +20,100 @@ class Data:
 
     def __init__(self, state: CacheState) -> None:
         self._state = state
-        self._full: dict[int, bytes | None] = {}
-        self._swa: dict[int, bytes | None] = {}
+        self._full, self._swa = (
+            np.zeros(len(pool.state) * state.page_size, np.uint64)
+            for pool in (state.pools.full, state.pools.swa)
+        )
 
     def write(self, request: Request, positions: range) -> None:
         """Positions past the known tokens are drafts, which no one may read."""
-        state = self._state
-        for position in positions:
-            slot = request.row.slots[position]
-            tag = request.tokens[: position + 1] if position < len(request.tokens) else None
-            self._full[slot] = tag
-            if state.geometry.hybrid and (peer := int(state.pools.mapping[slot])):
-                self._swa[peer] = tag
+        tags = np.zeros(len(positions), np.uint64)
+        known = tags_of(request.tokens)[positions.start : positions.stop]
+        tags[: len(known)] = known
+        slots = list(request.row.slots[positions.start : positions.stop])
+        self._full[slots] = tags
+        if self._state.geometry.hybrid:
+            self._swa[self._state.pools.mapping[slots]] = tags
 
     def forget_freed(self) -> None:
         """Or a page that was freed and taken again unwritten would seem to hold the right data."""
-        pools, size = self._state.pools, self._state.page_size
+        pools = self._state.pools
         for tags, pool in ((self._full, pools.full), (self._swa, pools.swa)):
-            held = (pool.state == HELD).tolist()
-            for slot in [slot for slot in tags if not held[slot // size]]:
-                del tags[slot]
+            tags.reshape(len(pool.state), -1)[np.array(pool.state) != HELD] = _NOTHING
 
     def judge_request(self, name: str, request: Request, first_query: int) -> None:
         """Read all that attention would, for the queries from that position on."""
         state, row = self._state, request.row
-        variant, subject = state.geometry.variant, f"{name}[{{}}]"
-        window = range(max(0, first_query - state.geometry.window + 1), row.committed)
-        shield_start = 0 if variant is Variant.PURE_SWA else row.protected
-        attended = [*range(shield_start, min(request.shield, window.start)), *window]
-        if variant is not Variant.SINGLE:
-            peerless = state.peerless(row)
-            if gone := [position for position in attended if position in peerless]:
-                raise properties.DataMissing((subject.format(p), "a peer", "freed") for p in gone)
-        in_full = attended if variant is Variant.PURE_SWA else range(row.committed)
-        self._read(subject, request.tokens, row.slots, in_full, attended)
+        variant, peerless = state.geometry.variant, state.peerless(row)
+        window_start = max(0, first_query - state.geometry.window + 1)
+        attended = np.zeros(row.committed, bool)
+        attended[0 if variant is Variant.PURE_SWA else row.protected : request.shield] = True
+        attended[window_start:] = True
+        gone = attended[peerless.start : peerless.stop].nonzero()[0] + peerless.start
+        if variant is not Variant.SINGLE and len(gone):
+            raise properties.DataMissing((f"{name}[{at}]", "a peer", "freed") for at in gone)
+        self._read(
+            row.slots[: row.committed],
+            tags_of(request.tokens)[: row.committed],
+            attended if variant is Variant.PURE_SWA else True,
+            attended,
+            lambda at: (f"{name}[{at}]", request.tokens[: at + 1]),
+        )
 
     def judge_cache(self) -> None:
         """Any cached page may be matched next."""
-        for key, page in self._state.table.items():
-            positions = range(len(key) - len(page.slots), len(key))
-            slots = dict(zip(positions, page.slots, strict=True))
-            self._read("cached position {}", key, slots, positions, positions if page.live else ())
+        size, pages = self._state.page_size, list(self._state.table.values())
+        if not pages:
+            return
+        tags: dict[bytes, Tags] = {}
+        for page in sorted(pages, key=lambda page: -len(page.prefix)):
+            if page.prefix not in tags:  # A leaf, whose tags are its ancestors' too.
+                path = self._state.path(page.prefix, len(page.prefix))
+                tags.update(zip(path, tags_of(page.prefix).reshape(-1, size), strict=True))
+
+        def subject(index: int) -> tuple[str, bytes]:
+            key = pages[index // size].prefix
+            position = len(key) - size + index % size
+            return f"cached position {position}", key[: position + 1]
+
+        self._read(
+            [slot for page in pages for slot in page.slots],
+            np.concatenate([tags[page.prefix] for page in pages]),
+            True,
+            np.repeat([bool(page.live) for page in pages], size),
+            subject,
+        )
 
     def _read(
         self,
-        subject: str,
-        tokens: bytes,
-        slots: Sequence[int] | dict[int, int],
-        in_full: Iterable[int],
-        in_swa: Iterable[int],
+        slots: Sequence[int],
+        expected: Tags,
+        in_full: NDArray[np.bool_] | bool,
+        in_swa: NDArray[np.bool_],
+        subject: Callable[[int], tuple[str, bytes]],
     ) -> None:
-        reads = [("", position, self._full.get(slots[position])) for position in in_full]
-        for position in in_swa if self._state.geometry.hybrid else ():
-            if not (peer := int(self._state.pools.mapping[slots[position]])):
-                raise properties.DataMissing([(subject.format(position), "a peer", "none")])
-            reads.append(("the peer of ", position, self._swa.get(peer)))
-        if wrong := [
-            (
-                side + subject.format(position),
-                describe(tokens[: position + 1]),
-                describe(tag or b""),
-            )
-            for side, position, tag in reads
-            if tag != tokens[: position + 1]
-        ]:
-            raise properties.DataWrong(wrong)
+        # Stale entries, which are not read, may name anything.
+        places = np.array(slots, np.int64) % len(self._full)
+        reads = [("", self._full[places], in_full)]
+        if self._state.geometry.hybrid:
+            peers = self._state.pools.mapping[places]
+            if len(missing := (in_swa & (peers == 0)).nonzero()[0]):
+                raise properties.DataMissing((subject(i)[0], "a peer", "none") for i in missing)
+            reads.append(("the peer of ", self._swa[peers], in_swa))
+        for side, actual, is_read in reads:
+            if len(wrong := (is_read & (actual != expected)).nonzero()[0]):
+                raise properties.DataWrong(
+                    (side + name, describe(tokens), "other data" if tag else "nothing")
+                    for (name, tokens), tag in zip(map(subject, wrong), actual[wrong], strict=True)
+                )
+
+
+def tags_of(tokens: bytes) -> Tags:
+    """A 64-bit hash of each prefix: the sum of its tokens, each times its position's weight."""
+    weights = _weights(len(tokens).bit_length())[: len(tokens)]
+    return ((np.frombuffer(tokens, np.uint8).astype(np.uint64) + 1) * weights).cumsum()
+
+
+@cache
+def _weights(bit_length: int) -> Tags:
+    return np.random.PCG64(0).random_raw(1 << bit_length)

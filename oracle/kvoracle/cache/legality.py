@@ -24,7 +24,9 @@ def check(state: CacheState, command: Command) -> None:
     require(applies(type(command), variant), f"a {variant} cache has no {command.verb}")
     if isinstance(command, c.Allocation | c.Commit | c.Evict | c.Flush | BeginGroup):
         require(not state.in_group, f"{command.verb} does not come inside a free group")
-    if isinstance(command, c.Admit | c.Readmit):
+    if isinstance(command, BeginGroup):
+        require(not command.breaks, "contracts are broken at the allocator layer only")
+    elif isinstance(command, c.Admit | c.Readmit):
         _check_admission(state, command)
     elif isinstance(command, c.OnRequest | c.Allocation):
         require(bool(names), "the batch is empty")

@@ -47,15 +47,13 @@ def judge_ownership(state: CacheState, after: CacheSnapshot) -> None:
             if peer == 0:
                 raise properties.PeerMissing([(f"the peer of {claim}", "a slot", 0)])
             _own(pools.swa, swa_owners, peer // size, claim)
-            pools.mapping[first : first + count] = range(
-                peer - peer % size, peer - peer % size + count
-            )
+            pools.pair(first, peer - peer % size, count)
             if claim.peers is not None and list(claim.peers) != list(range(peer, peer + count)):
                 raise properties.PeerWrong([(f"the peers of {claim}", "one page", claim.peers)])
 
     for pool, owners in [(pools.full, full_owners), (pools.swa, swa_owners)][: 1 + hybrid]:
-        pool.state[pool.state == HELD] = PENDING if state.in_group else FREE
-        pool.state[list(owners)] = HELD
+        pool.put_all(HELD, PENDING if state.in_group else FREE)
+        pool.put(owners, HELD)
     pools.compare(after.allocator)
 
 

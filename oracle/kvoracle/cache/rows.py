@@ -45,6 +45,8 @@ def judge_untouched(state: CacheState, name: str, row: Row) -> None:
 
 def _judge_entries(state: CacheState, name: str, row: Row, swapped: range) -> None:
     old = state.requests[name].row
+    if row.slots[: len(old.slots)] == old.slots:
+        return
     stale = state.peerless(row) if state.geometry.variant is Variant.PURE_SWA else range(0)
     if changed := [
         (f"{name}[{position}]", before, now)

@@ -1,6 +1,6 @@
 """Performs commands on any allocator that has SGLang's method names. It holds no expectations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -37,6 +37,8 @@ class AllocatorEngine:
     unsupported: frozenset[str] = frozenset()  # Methods that exist only to refuse.
     contracts: ContractProbe | None = None
     may_sync: bool = False
+    # Of the allocator: state that no snapshot shows, and that is the same under any page numbering.
+    fingerprint: Callable[[Any], Hashable] = lambda allocator: ()
 
     def lacks(self, kind: type[c.Command]) -> list[str]:
         return [name for name in methods_of(kind) if not self._offers(name)]
@@ -52,7 +54,8 @@ class AllocatorEngine:
                 return AllocatorSnapshot(free_pages(allocator)), 0
             swa_free = free_pages(allocator.swa_attn_allocator)
             mapping = allocator.full_to_swa_index_mapping
-            entries, address = mapping.numpy(force=True), mapping.data_ptr()
+            entries = (mapping.cpu() if mapping.is_cuda else mapping).numpy()
+            address = mapping.data_ptr()
             if variant is Variant.PURE_SWA:
                 return AllocatorSnapshot(swa_free, (), entries), address
             free = free_pages(allocator.full_attn_allocator)
@@ -153,9 +156,9 @@ class AllocatorAdapter:
         if indices is c.Indices.VIEW:
             row = np.zeros(len(slots) * stride + 1, np.int32)
             row[1::stride] = slots
-            tensor = self._monitor.watch.place(row)[1::stride]
+            tensor = self._monitor.place(row)[1::stride]
         else:
-            tensor = self._monitor.watch.place(np.array(slots, np.int64))
+            tensor = self._monitor.place(np.array(slots, np.int64))
         self.arguments.append(Argument(tensor, slots, indices is not c.Indices.PLAIN))
         return tensor
 
@@ -165,5 +168,5 @@ class AllocatorAdapter:
 
     def _lengths(self, lengths: list[int]) -> tuple[Tensor, Tensor]:
         """On the device, then on the host."""
-        on_device = self._monitor.watch.place(np.array(lengths, np.int64))
+        on_device = self._monitor.place(np.array(lengths, np.int64))
         return on_device, torch.from_numpy(np.array(lengths, np.int64))

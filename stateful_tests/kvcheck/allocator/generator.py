@@ -19,12 +19,16 @@ PageTest = Callable[[int], bool]
 _INDICES = (c.Indices.PLAIN, c.Indices.PLAIN, c.Indices.REUSED, c.Indices.VIEW)
 _POOL_PAGES = (1, 2, 3, 3, 4, 4, 5, 6, 6, 7, 8, 8, 10, 12, 16, 24)  # Small enough to run dry.
 _BATCH_SIZES = (1, 1, 1, 2, 2, 3, 4, 9)
+_LARGE_BATCH_SIZES = (1, 2, 9, 64, 256)
+_ALLOCATIONS = (c.Alloc, c.Extend, c.Decode, c.ExtendTail, c.AllocFull, c.Pair)
 
 
 def draw_geometry(configuration: Configuration, picks: Picks) -> Geometry:
-    pages = picks.one_of(_POOL_PAGES)
-    hybrid = configuration.variant is Variant.HYBRID
-    swa_pages = picks.between(max(1, pages // 3), pages + 2) if hybrid else 0
+    sizes = configuration.sizes
+    pages = sizes.pages or picks.one_of(_POOL_PAGES)
+    swa_pages = 0
+    if configuration.variant is Variant.HYBRID:
+        swa_pages = sizes.swa_pages or picks.between(max(1, pages // 3), pages + 2)
     return Geometry(configuration.variant, configuration.page_size, pages, swa_pages)
 
 
@@ -33,6 +37,7 @@ class AllocatorGenerator(Generator):
         self._state = state
         self._offers = offers
         self._names_used = 0
+        self._scale = max(1, state.geometry.pages // 64)  # Large pools get large requests.
 
     def moves(self) -> list[Move]:
         table: list[tuple[type[c.Command], int, Proposer]] = [
@@ -43,7 +48,7 @@ class AllocatorGenerator(Generator):
             (c.AllocFull, 2, self._alloc_full),
             (c.Pair, 4, self._pair),
             (c.MovePeers, 6, self._move_peers),
-            (c.BeginGroup, 3, lambda picks: c.BeginGroup()),
+            (c.BeginGroup, 3, lambda picks: None if self._state.in_group else c.BeginGroup()),
             (c.EndGroup, 5, self._end_group),
             (c.Translate, 1, self._translate),
             (c.Clear, 1, lambda picks: c.Clear() if picks.one_in(2) else None),
@@ -56,21 +61,26 @@ class AllocatorGenerator(Generator):
             table.append((query, 1, _always(query())))
         needed = (c.Alloc, c.Extend, c.EndGroup)
         return [
-            Move(weight, self._seldom_short(propose), optional=kind not in needed)
+            Move(
+                kind,
+                weight,
+                self._seldom_short(propose) if kind in _ALLOCATIONS else propose,
+                optional=kind not in needed,
+            )
             for kind, weight, propose in table
             if self._offers(kind)
         ]
 
     def propose_breach(self, picks: Picks) -> c.Command | None:
         """A free with some slots that are fine and some that may not be."""
+        if self._state.in_group and picks.one_in(8):
+            return c.BeginGroup(legality.NOT_NESTED)
         kind = picks.one_of([kind for kind in c.RELEASES if self._offers(kind)])
-        good = self._freeable(kind)
-        doubtful = self._stretches(picks.one_of([self._is_held, lambda page: True]))
-        if not doubtful:
+        spans = self._spans_for(kind, picks.one_of([self._is_held, lambda page: True]), picks)
+        if not spans:
             return None
-        spans = self._spans_for(kind, doubtful, picks)
-        if kind.shape is c.Shape.SET and good and picks.one_in(2):
-            spans += self._spans_for(kind, good, picks)
+        if kind.shape is c.Shape.SET and picks.one_in(2):
+            spans += self._spans_for(kind, self._freeable(kind), picks) or ()
             spans = tuple(picks.some_of(spans, len(spans)))
         broken = legality.offenders(self._state, kind(spans))
         return kind(spans, picks.one_of(_INDICES), next(iter(broken))) if broken else None
@@ -79,9 +89,10 @@ class AllocatorGenerator(Generator):
         """Or a dry pool would see little but refusals."""
 
         def thinned(picks: Picks) -> c.Command | None:
+            if picks.one_in(3):
+                return propose(picks)
             command = propose(picks)
-            short = command is not None and self._state.is_short(command)
-            return None if short and not picks.one_in(3) else command
+            return None if command is None or self._state.is_short(command) else command
 
         return thinned
 
@@ -93,8 +104,9 @@ class AllocatorGenerator(Generator):
         return c.AllocFull(c.Growth(self._new_name(), self._token_count(0, picks)))
 
     def _extend(self, picks: Picks) -> c.Command:
-        state, size = self._state, picks.one_of(_BATCH_SIZES)
-        runs = picks.some_of(self._growable(), picks.between(0, size))
+        state = self._state
+        size = picks.one_of(_LARGE_BATCH_SIZES if self._scale > 1 else _BATCH_SIZES)
+        runs = self._growable(picks.between(0, size), picks)
         runs += [self._new_name() for _ in range(size - len(runs))]
         batch = [
             c.Growth(run, self._token_count(state.length(run), picks, small=size > 1))
@@ -103,90 +115,89 @@ class AllocatorGenerator(Generator):
         return c.Extend(tuple(batch), picks.one_of(_INDICES))
 
     def _decode(self, picks: Picks) -> c.Command | None:
-        runs = self._growable()
-        runs = picks.some_of(runs, picks.one_of((1, 2, len(runs), len(runs))))
+        runs = self._growable(picks.one_of((1, 2, 256, 256)), picks)
         return c.Decode(tuple(runs), picks.one_of(_INDICES)) if runs else None
 
     def _extend_tail(self, picks: Picks) -> c.Command:
         state = self._state
-        aligned = [run for run in self._growable() if state.length(run) % state.page_size == 0]
-        run = picks.one_of(aligned) if aligned and picks.one_in(2) else self._new_name()
+        old = self._growable(picks.one_of((0, 3)), picks)
+        run = next((r for r in old if state.length(r) % state.page_size == 0), self._new_name())
         tokens = self._token_count(0, picks)
         head = picks.between(0, tokens // state.page_size) * state.page_size
         return c.ExtendTail(c.Growth(run, tokens), tokens - head, picks.one_of(_INDICES))
 
     def _pair(self, picks: Picks) -> c.Command | None:
-        if not (tombstones := self._tombstones()):
+        if not (tombstones := self._stretch(self._is_held_tombstone, picks)):
             return None
         offset = picks.below(self._state.page_size) if picks.one_in(2) else 0
-        span = self._whole_pages(picks.one_of(tombstones), picks)
-        return c.Pair(span, offset, picks.one_of(_INDICES))
+        return c.Pair(self._whole_pages(tombstones, picks), offset, picks.one_of(_INDICES))
 
     def _move_peers(self, picks: Picks) -> c.Command | None:
-        state, tombstones = self._state, self._tombstones()
-        if not tombstones:
+        state, size = self._state, self._state.page_size
+        if not (tombstones := self._stretch(self._is_held_tombstone, picks)):
             return None
-        target = self._whole_pages(picks.one_of(tombstones), picks)
-        length = target.stop - target.start
-        sources = [
-            c.Span(run, start, start + length)
-            for run, first, stop in self._stretches(state.is_aligned)
-            for start in range(first, stop - length + 1, state.page_size)
-            if length % state.page_size == 0 or start + length == stop
-        ]
-        if not sources:
+        if not (live := self._stretch(state.is_aligned, picks)):
             return None
-        return c.MovePeers(picks.one_of(sources), target, picks.one_of(_INDICES))
+        target, source = self._whole_pages(tombstones, picks), self._whole_pages(live, picks)
+        length = min(target.stop - target.start, source.stop - source.start)
+        if (target.stop - target.start - source.stop + source.start) % size == 0:
+            target, source = (span._replace(start=span.stop - length) for span in (target, source))
+        else:  # A partly filled page pairs only with one that is filled as far.
+            length -= length % size
+            target, source = (span._replace(stop=span.start + length) for span in (target, source))
+        return c.MovePeers(source, target, picks.one_of(_INDICES)) if length else None
 
     def _end_group(self, picks: Picks) -> c.Command | None:
-        if not self._state.in_group:
+        state = self._state
+        if not state.in_group:
             return None
-        if owed := legality.half_released(self._state):
-            kind = picks.one_of((c.Free, c.FreeSwa))
-            return kind(tuple(self._stretches(owed.__contains__)), picks.one_of(_INDICES))
+        if owed := legality.half_released(state):
+            runs = sorted({state.last_owner[page][0] for page in owed})
+            spans = [span for run in runs for span in self._stretches(run, owed.__contains__)]
+            return picks.one_of((c.Free, c.FreeSwa))(tuple(spans), picks.one_of(_INDICES))
         return c.EndGroup()
 
     def _translate(self, picks: Picks) -> c.Command | None:
-        if not (held := self._stretches(self._is_held)):
+        if not (held := self._stretch(self._is_held, picks)):
             return None
-        return c.Translate(_any_part(picks.one_of(held), picks), picks.one_of(_INDICES))
+        return c.Translate(_any_part(held, picks), picks.one_of(_INDICES))
 
     def _freeing(self, kind: type[c.Release]) -> Proposer:
+        freeable = self._freeable(kind)
+
         def propose(picks: Picks) -> c.Command | None:
-            if not (stretches := self._freeable(kind)):
-                return None
-            return kind(self._spans_for(kind, stretches, picks), picks.one_of(_INDICES))
+            spans = self._spans_for(kind, freeable, picks)
+            return None if spans is None else kind(spans, picks.one_of(_INDICES))
 
         return propose
 
-    def _freeable(self, kind: type[c.Release]) -> list[c.Span]:
+    def _freeable(self, kind: type[c.Release]) -> PageTest | None:
+        """None for any page, even one that has since gone to another run."""
         state, hybrid = self._state, self._state.geometry.hybrid
         if state.geometry.variant is Variant.PURE_SWA and kind.side is c.Side.FULL:
-            return [c.Span(name, 0, run.length) for name, run in state.runs.items()]
+            return None
         forgiving = kind.shape is c.Shape.SET and state.page_size > 1
         repeatable = forgiving and kind.side is not c.Side.SWA
         states = (HELD, PENDING_REPEATABLE) if repeatable else (HELD,)
-
-        def may_free(page: int) -> bool:
-            if state.full.state[page] not in states:
-                return False
-            if hybrid and kind.side is c.Side.FULL:
-                return state.is_tombstoned(page)
-            return not hybrid or forgiving or state.is_aligned(page)
-
-        return self._stretches(may_free)
+        if hybrid and kind.side is c.Side.FULL:
+            return lambda page: state.full.state[page] in states and state.is_tombstoned(page)
+        if hybrid and not forgiving:
+            return state.is_aligned  # Only a held page has peers.
+        return lambda page: state.full.state[page] in states
 
     def _spans_for(
-        self, kind: type[c.Release], stretches: list[c.Span], picks: Picks
-    ) -> tuple[c.Span, ...]:
-        first = picks.one_of(stretches)
+        self, kind: type[c.Release], test: PageTest | None, picks: Picks
+    ) -> tuple[c.Span, ...] | None:
+        if (first := self._stretch(test, picks)) is None:
+            return None
         if picks.one_in(32):
             return (first._replace(stop=first.start),)
         if kind.shape is c.Shape.SEGMENT:
             return (self._segment(first, picks),)
         if kind.shape is c.Shape.SEGMENTS:
-            return self._segments([span for span in stretches if span.run == first.run], picks)
-        chosen = [first, *(picks.one_of(stretches) for _ in range(picks.one_of((0, 0, 1, 2))))]
+            return self._segments(self._stretches(first.run, test), picks)
+        more = picks.one_of((0, 0, 1, 2)) * min(self._scale, 4)
+        chosen = [first, *(self._stretch(test, picks) or first for _ in range(more))]
         spans = [span if picks.one_in(2) else _any_part(span, picks) for span in chosen]
         if picks.one_in(4):  # Out of order, with the slots of a page apart.
             cuts = [_cut(span, picks) for span in spans]
@@ -219,35 +230,57 @@ class AllocatorGenerator(Generator):
         stop = picks.between(first + 1, indexes.stop) * size
         return c.Span(stretch.run, first * size, min(stop, stretch.stop))
 
-    def _stretches(self, test: PageTest) -> list[c.Span]:
-        """The longest spans in which every page passes."""
-        size, stretches = self._state.page_size, []
-        for name, run in self._state.runs.items():
-            passing = [i not in run.lost and test(page) for i, page in enumerate(run.pages)]
-            start = 0
-            for passes, pages in groupby(passing):
-                stop = start + len(list(pages)) * size
-                if passes:
-                    stretches.append(c.Span(name, start, min(stop, run.length)))
-                start = stop
+    def _stretch(self, test: PageTest | None, picks: Picks) -> c.Span | None:
+        """A longest span in which every page passes, found from any one page of it."""
+        state, size = self._state, self._state.page_size
+        pages = list(state.last_owner)
+        turn = picks.below(len(pages)) if pages else 0
+        page = next(filter(test, pages[turn:] + pages[:turn]), None)
+        if page is None:
+            return None
+        name, first = state.last_owner[page]
+        run, last = state.runs[name], first
+        if test is None:
+            return c.Span(name, 0, run.length)
+        while first > 0 and first - 1 not in run.lost and test(run.pages[first - 1]):
+            first -= 1
+        while last + 1 < len(run.pages) and last + 1 not in run.lost and test(run.pages[last + 1]):
+            last += 1
+        return c.Span(name, first * size, min((last + 1) * size, run.length))
+
+    def _stretches(self, name: str, test: PageTest | None) -> list[c.Span]:
+        """All such spans of one run."""
+        size, run = self._state.page_size, self._state.runs[name]
+        passing = [not test or (i not in run.lost and test(p)) for i, p in enumerate(run.pages)]
+        start, stretches = 0, []
+        for passes, pages in groupby(passing):
+            stop = start + len(list(pages)) * size
+            if passes:
+                stretches.append(c.Span(name, start, min(stop, run.length)))
+            start = stop
         return stretches
 
-    def _tombstones(self) -> list[c.Span]:
-        return self._stretches(lambda page: self._is_held(page) and self._state.is_tombstoned(page))
-
     def _is_held(self, page: int) -> bool:
-        return bool(self._state.full.state[page] == HELD)
+        return self._state.full.state[page] == HELD
 
-    def _growable(self) -> list[str]:
+    def _is_held_tombstone(self, page: int) -> bool:
+        return self._state.full.state[page] == HELD and self._state.is_tombstoned(page)
+
+    def _growable(self, count: int, picks: Picks) -> list[str]:
+        """Up to that many."""
         state = self._state
-        return [name for name in state.runs if not legality.why_not_growable(state, name)]
+        names, found = list(state.runs), list[str]()
+        while names and len(found) < count:
+            if not legality.why_not_growable(state, name := names.pop(picks.below(len(names)))):
+                found.append(name)
+        return found
 
     def _page_count(self, picks: Picks) -> int:
         """Mostly a few, sometimes just what a pool has left, or one more."""
-        if picks.one_in(4):
+        if picks.one_in(4 * min(self._scale, 16)):
             pool = picks.one_of((self._state.full, self._state.swa))
             return max(1, pool.free_count() + picks.one_of((0, 0, 1, -1)))
-        return picks.one_of((1, 1, 2, 3))
+        return picks.one_of((1, 1, 2, 3)) * picks.one_of((1, self._scale))
 
     def _token_count(self, length: int, picks: Picks, small: bool = False) -> int:
         """So that the run ends on a page boundary, one either side of it, or anywhere."""

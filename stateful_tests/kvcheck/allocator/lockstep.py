@@ -2,13 +2,14 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from kvcheck.allocator.adapter import AllocatorAdapter, AllocatorEngine, methods_of
+from kvcheck.allocator.hard_cases import reached
 from kvcheck.allocator.settles import SettleBudget
 from kvcheck.allocator.situations import situation
 from kvcheck.configuration import Setup
@@ -20,7 +21,7 @@ from kvcheck.monitor import Monitor
 from kvoracle import AllocatorOracle, Illegal, Violation, legality, properties
 from kvoracle import commands as c
 
-_RESULTS_WATCHED = 16  # The latest allocations, re-read after every step.
+_RESULTS_WATCHED = 16  # The latest allocations.
 
 
 class AllocatorLockstep(Lockstep):
@@ -32,7 +33,9 @@ class AllocatorLockstep(Lockstep):
         self.oracle = AllocatorOracle(setup.geometry)
         self._adapter = AllocatorAdapter(engine, self.oracle, monitor)
         self._settles = SettleBudget(self.oracle)
-        self._results: deque[tuple[int, Tensor, list[int]]] = deque(maxlen=_RESULTS_WATCHED)
+        self._results: deque[tuple[int, Callable[[], Any], list[int]]] = deque(
+            maxlen=_RESULTS_WATCHED
+        )
         self._mapping_address = engine.snapshot(setup.geometry.variant)[1]
         variant, page_size = setup.geometry.variant, setup.geometry.page_size
         self._missing_methods = {
@@ -52,19 +55,28 @@ class AllocatorLockstep(Lockstep):
     def check(self, command: c.Command) -> None:
         if missing := self._missing_methods.get(type(command)):
             raise Illegal(f"this target has no {missing[0]}")
-        if isinstance(command, c.Release) and command.breaks and not self.engine.contracts:
+        if getattr(command, "breaks", "") and not self.engine.contracts:
             raise Illegal("this target checks no contracts")
         self.oracle.check(command)
 
     def situation(self, command: c.Command) -> Situation:
         return situation(self.oracle, command)
 
+    def hard_cases(self, command: c.Command, situation: Situation) -> Iterator[str]:
+        return reached(self.oracle, command, situation)
+
     def operation(self, command: c.Command) -> str:
         return methods_of(type(command))[0]
+
+    def fingerprint(self) -> Hashable:
+        return self.engine.fingerprint(self.engine.allocator)
 
     def _run(self, command: c.Command) -> Iterator[Violation]:
         if isinstance(command, c.Release) and command.breaks:
             self._run_breach(command)
+            return
+        if isinstance(command, c.BeginGroup) and command.breaks:
+            self._run_nesting(command)
             return
         settles, launches = self.engine.settle_count(), self.monitor.watch.launches
         try:
@@ -72,7 +84,7 @@ class AllocatorLockstep(Lockstep):
         finally:
             settles = self._excuse_settles(self.engine.settle_count() - settles)
         self._judge_contracts({})
-        if settles > self._settles.allows(command):
+        if settles and settles > self._settles.allows(command):
             allowed = "one" if self._settles.allows(command) else "none"
             yield properties.SyncNeedlessSettle([("settles", allowed, settles)])
 
@@ -104,6 +116,12 @@ class AllocatorLockstep(Lockstep):
         finally:
             logging.disable(logging.NOTSET)
 
+    def _run_nesting(self, command: c.BeginGroup) -> None:
+        self.ended = True
+        with suppress(properties.CrashException):
+            self._adapter.perform(command)
+            raise properties.ContractMissed([(command.breaks, "an exception", "silent")])
+
     def _judge_contracts(self, offenders: dict[str, list[bool]]) -> None:
         if self.engine.contracts is None:
             return
@@ -122,9 +140,10 @@ class AllocatorLockstep(Lockstep):
         syncs = self.monitor.syncs
         if self.engine.may_sync:
             syncs.clear()
-        for wait in [s for s in syncs if s[1].operation == "Event.synchronize"][:settle_count]:
-            syncs.remove(wait)
-        self.monitor.settle_count += settle_count
+        if settle_count:
+            for wait in [s for s in syncs if s[1].operation == "Event.synchronize"][:settle_count]:
+                syncs.remove(wait)
+            self.monitor.tally.settles += settle_count
         return settle_count
 
     def _judge_tensors(self, command: c.Command, returned: Any, result: Any) -> None:
@@ -134,11 +153,13 @@ class AllocatorLockstep(Lockstep):
                 raise properties.ArgumentRewritten([("slots passed", argument.slots, now)])
             if argument.overwritten:
                 argument.tensor.zero_()
-        for step, tensor, slots in self._results:
-            if (now := tensor.tolist()) != slots:
+        for step, reread, slots in self._results:
+            if (now := reread()) != slots:
                 raise properties.ResultRewritten([(f"result of step {step}", slots, now)])
         if isinstance(returned, Tensor) and isinstance(command, c.Allocation | c.Pair):
-            self._results.append((len(self.steps), returned, result))
+            # numpy is several times quicker at this, where it can see the memory.
+            memory = returned if returned.is_cuda else returned.numpy()
+            self._results.append((len(self.steps), memory.tolist, result))
 
 
 def _fired(offends: list[bool]) -> str:

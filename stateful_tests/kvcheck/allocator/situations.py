@@ -2,7 +2,6 @@
 
 from kvcheck.failures import Situation
 from kvoracle import commands as c
-from kvoracle.pool import PENDING
 from kvoracle.state import AllocatorState
 
 
@@ -21,9 +20,9 @@ def situation(state: AllocatorState, command: c.Command) -> Situation:
                 facts.add("on an offset pairing")
     elif isinstance(command, c.EndGroup):
         for pool in {state.full, state.swa}:
-            if (pool.state >= PENDING).any():
+            if pool.pending_count():
                 facts.add(f"with {pool.label} pages pending")
-    else:
+    elif isinstance(command, c.Allocation | c.Pair):
         for pool, demand in zip((state.full, state.swa), state.demand(command), strict=True):
             if demand and demand > pool.free_count():
                 facts.add(f"with the {pool.label} pool short")
@@ -34,6 +33,12 @@ def situation(state: AllocatorState, command: c.Command) -> Situation:
 
 def _names_part_of_a_page(state: AllocatorState, spans: tuple[c.Span, ...]) -> bool:
     size = state.page_size
-    named = {(run, position) for run, start, stop in spans for position in range(start, stop)}
-    pages = {(span.run, index) for span in spans for index in state.page_indexes(span)}
-    return len(named) < sum(min(size, state.length(run) - index * size) for run, index in pages)
+    joined: list[c.Span] = []
+    for span in sorted(span for span in spans if span.start < span.stop):
+        if joined and joined[-1].run == span.run and span.start <= joined[-1].stop:
+            joined[-1] = joined[-1]._replace(stop=max(span.stop, joined[-1].stop))
+        else:
+            joined.append(span)
+    return any(
+        start % size or (stop % size and stop < state.length(run)) for run, start, stop in joined
+    )

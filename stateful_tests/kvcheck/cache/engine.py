@@ -1,7 +1,7 @@
 """What a target builds for the cache layer: a cache that a scheduler's commands can drive."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -91,6 +91,10 @@ class CacheEngine(ABC):
 
     def free_group_end(self) -> None:
         self.allocator.allocator.free_group_end()
+
+    def fingerprint(self) -> Hashable:
+        """State that no snapshot shows, such as recency. It names no page."""
+        return ()
 
     @abstractmethod
     def cached_pages(self) -> Sequence[CachedPage]:

@@ -4,6 +4,7 @@ Several requests run at once, over three distinct tokens so that prefixes collid
 hold few of them. Lengths are aimed at the edges of pages and of the window.
 """
 
+import heapq
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
@@ -17,7 +18,9 @@ from kvoracle.commands import BeginGroup, Command, EndGroup, Growth
 
 _TOKENS = (0, 0, 0, 1, 2)
 _SPARE_PAGES = (1, 2, 4, 6, 8, 10, 12, 16, 20, 28)
+_SERVED_WINDOWS = (128, 512, 1024, 4096)
 _CROWDS = (1, 2, 2, 3, 3, 4, 6)
+_MOST_RETRACTED = 8  # In a long sequence they would pile up.
 
 
 def draw_geometry(configuration: Configuration, picks: Picks) -> Geometry:
@@ -25,10 +28,16 @@ def draw_geometry(configuration: Configuration, picks: Picks) -> Geometry:
     variant, size = configuration.variant, configuration.page_size
     remainder = picks.one_of((picks.below(size), picks.below(size), 0, size - 1))
     whole_pages = picks.between(1, 6) if size == 1 else picks.one_of((0, 1, 1, 2, 3))
-    window = 0 if variant is Variant.SINGLE else whole_pages * size + remainder or size
+    sizes = configuration.sizes
+    if sizes.is_large:
+        whole_pages = picks.one_of(_SERVED_WINDOWS) // size
+    window = sizes.window or whole_pages * size + remainder or size
+    window = 0 if variant is Variant.SINGLE else window
     window_pages = -(-window // size)
-    pages = 2 * window_pages + picks.one_of(_SPARE_PAGES)
-    swa_pages = picks.between(window_pages + 1, pages + 1) if variant is Variant.HYBRID else 0
+    pages = sizes.pages or 2 * window_pages + picks.one_of(_SPARE_PAGES)
+    swa_pages = 0
+    if variant is Variant.HYBRID:
+        swa_pages = sizes.swa_pages or picks.between(min(window_pages, pages) + 1, pages + 1)
     return Geometry(variant, size, pages, swa_pages, window)
 
 
@@ -37,11 +46,12 @@ class CacheGenerator(Generator):
         self._state = state
         self._offers = offers
         self._names_used = 0
+        self._scale = state.geometry.row_count // 8  # Large pools get large crowds.
 
     def moves(self) -> list[Move]:
         table: list[tuple[type[Command], int, Proposer]] = [
-            (c.Admit, 8, lambda picks: self._admit(c.Admit, picks)),
-            (c.AdmitShielded, 1, lambda picks: self._admit(c.AdmitShielded, picks)),
+            (c.Admit, 8 * self._scale, lambda picks: self._admit(c.Admit, picks)),
+            (c.AdmitShielded, 2, lambda picks: self._admit(c.AdmitShielded, picks)),
             (c.Readmit, 3, self._readmit),
             (c.Prefill, 12, self._prefill),
             (c.Preallocate, 2, self._on_any(c.Preallocate)),
@@ -51,8 +61,8 @@ class CacheGenerator(Generator):
             (c.Checkpoint, 6, self._checkpoint),
             (c.Finish, 4, self._on_any(c.Finish)),
             (c.Abort, 1, self._abort),
-            (c.Retract, 1, self._on_any(c.Retract)),
-            (c.UnlockSwa, 3, self._on_any(c.UnlockSwa)),
+            (c.Retract, 1, self._retract),
+            (c.UnlockSwa, 8, self._unlock_swa),
             (c.Evict, 4, self._evict),
             (c.Flush, 1, lambda picks: c.Flush() if self._state.table else None),
             (BeginGroup, 1, lambda picks: BeginGroup() if self._state.requests else None),
@@ -60,7 +70,7 @@ class CacheGenerator(Generator):
         ]
         needed = (c.Admit, c.Prefill, c.Checkpoint, c.Finish, c.Abort, EndGroup)
         return [
-            Move(weight, propose, optional=kind not in needed)
+            Move(kind, weight, propose, optional=kind not in needed)
             for kind, weight, propose in table
             if self._offers(kind)
         ]
@@ -76,10 +86,10 @@ class CacheGenerator(Generator):
 
     def _admit(self, kind: type[c.Admit], picks: Picks) -> Command | None:
         state = self._state
-        if len(state.requests) >= picks.one_of(_CROWDS):
+        if len(state.requests) >= picks.one_of(_CROWDS) * state.geometry.row_count / 6:
             return None
         known = [request.tokens for request in state.requests.values()]
-        known += sorted(state.table, key=lambda key: (-len(key), key))[:4]
+        known += heapq.nsmallest(4, state.table, key=lambda key: (-len(key), key))
         base = picks.one_of(known) if known and not picks.one_in(6) else b""
         prompt = base[: self._length(picks)] if picks.one_in(3) else base
         beyond = picks.one_of((0, 1, self._length(picks), self._length(picks) - len(prompt)))
@@ -87,6 +97,10 @@ class CacheGenerator(Generator):
         prompt = prompt[: state.geometry.pages * state.page_size + picks.one_of((0, 0, 1))]
         self._names_used += 1
         return kind(name_for(self._names_used - 1), _stretches(prompt))
+
+    def _retract(self, picks: Picks) -> Command | None:
+        has_room = len(self._state.retracted) < _MOST_RETRACTED
+        return self._on_any(c.Retract)(picks) if has_room else None
 
     def _readmit(self, picks: Picks) -> Command | None:
         waiting = list(self._state.retracted)
@@ -107,13 +121,16 @@ class CacheGenerator(Generator):
 
     def _reserve(self, picks: Picks) -> Command | None:
         names = self._batch(lambda request: not request.prompt_left, picks)
-        drafts = picks.between(1, 2 * self._state.page_size + 1)
+        size, window = self._state.page_size, self._state.geometry.window
+        # Accepting many at once is also how a short sequence gets a window past the prompt.
+        drafts = picks.one_of((picks.between(1, 2 * size + 1), window + size))
         return self._seldom_refused(c.Reserve(drafts, tuple(names)), picks)
 
     def _commit(self, picks: Picks) -> Command | None:
         for name in self._batch(lambda request: request.drafted > request.row.committed, picks):
             request = self._state.requests[name]
-            accepted = picks.between(1, request.drafted - request.row.committed)
+            drafts = request.drafted - request.row.committed
+            accepted = picks.one_of((picks.between(1, drafts), drafts))
             return c.Commit(name, (c.Tokens(picks.one_of(_TOKENS), accepted),))
         return None
 
@@ -122,6 +139,12 @@ class CacheGenerator(Generator):
         size, anyone = self._state.page_size, picks.one_in(3)
         names = self._batch(lambda r: anyone or r.row.committed - r.row.protected >= size, picks)
         return c.Checkpoint(names[0]) if names else None
+
+    def _unlock_swa(self, picks: Picks) -> Command | None:
+        """Mostly where there is a lock to drop."""
+        anyone = picks.one_in(8)
+        names = self._batch(lambda request: anyone or request.row.protected > 0, picks)
+        return c.UnlockSwa(names[0]) if names else None
 
     def _abort(self, picks: Picks) -> Command | None:
         """Mostly a request that can get no further."""

@@ -1,12 +1,13 @@
 """The lockstep of the cache layer."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from kvcheck.cache.calls import CallSpy
 from kvcheck.cache.engine import CacheEngine
+from kvcheck.cache.hard_cases import reached
 from kvcheck.cache.situations import situation
 from kvcheck.configuration import Setup
 from kvcheck.errors import CheckError
@@ -53,8 +54,15 @@ class CacheLockstep(Lockstep):
     def situation(self, command: Command) -> Situation:
         return situation(self.oracle, command)
 
+    def hard_cases(self, command: Command, situation: Situation) -> Iterator[str]:
+        return reached(self.oracle, command, situation)
+
     def operation(self, command: Command) -> str:
         return self.engine.operations[_method(type(command))]
+
+    def fingerprint(self) -> Hashable:
+        below = self.engine.allocator
+        return self.engine.fingerprint(), below.fingerprint(below.allocator)
 
     def _run(self, command: Command) -> Iterator[Violation]:
         method = getattr(self.engine, _method(type(command)))

@@ -1,72 +1,45 @@
-"""The worker's side of a search: a machine that reports what it finds and carries on."""
+"""`kvcheck run`: Hypothesis machines that report what they find and carry on."""
 
-import time
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import hypothesis
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.stateful import run_state_machine_as_test
 
-from kvcheck.bench import Bench, Selection
+from kvcheck.bench import Bench
+from kvcheck.budget import Budget, Rota
 from kvcheck.configuration import Configuration
+from kvcheck.drivers.base import Driver, Duty, Shift
 from kvcheck.drivers.machines import STEPS_PER_EXAMPLE, machine_for
-from kvcheck.drivers.walk import Walk
-from kvcheck.failures import Exclusion, Failure
 from kvcheck.files import cache_directory
-from kvcheck.picks import Picks
-from kvcheck.worker import emit
+from kvcheck.report import Report
+
+_SHIFT_STEPS = 196  # Four examples.
+_FIRST_SHIFT_STEPS = 49  # One, so that every configuration has a turn early on.
 
 
-class Survey(NamedTuple):
-    costs: dict[Configuration, float]
-    unchecked: dict[Configuration, set[str]]
-    waste_fails: bool
-    details: dict[str, Any]
+class Hunt(Driver):
+    def shifts(
+        self, costs: dict[Configuration, float], budget: Budget, report: Report
+    ) -> Iterator[Shift]:
+        rota = Rota(costs)
+        fair_share = min(_SHIFT_STEPS, max(10, budget.steps / len(costs)))
+        while True:
+            configuration = rota.whose_turn()
+            length = _SHIFT_STEPS if rota.spent[configuration] else _FIRST_SHIFT_STEPS
+            step_count = int(min(fair_share, length, max(20, 3 * length / costs[configuration])))
+            rota.charge(configuration, step_count)
+            yield Shift(_hunt, configuration, step_count)
 
 
-class Shift(NamedTuple):
-    """One turn of one configuration."""
-
-    configuration: Configuration
-    seed: int
-    step_count: int
-    seconds: float
-    excluded: set[Exclusion]
-
-
-def survey(bench: Bench, selection: Selection) -> Survey:
-    target, configurations = bench.target, bench.configurations(selection)
-    return Survey(
-        {c: target.step_cost(c) for c in configurations},
-        {c: Walk(bench, c, Picks(b"")).lockstep.unchecked_operations() for c in configurations},
-        target.waste_fails,
-        target.details(),
-    )
-
-
-def hunt(bench: Bench, shift: Shift) -> int:
-    """Emits each failure that is new to this shift. Returns the number of settles."""
-    last_step = bench.journal.step_count + shift.step_count
-    deadline = time.monotonic() + shift.seconds
-    settles_before = bench.monitor.settle_count
-    seen = set()
-
-    def on_failure(failure: Failure) -> None:
-        if failure.ends_sequence:
-            shift.excluded.add(failure.exclusion)
-        elif failure.symptom in seen:
-            return
-        seen.add(failure.symptom)
-        emit(failure)
-
-    def is_spent() -> bool:
-        return bench.journal.step_count >= last_step or time.monotonic() >= deadline
-
+def _hunt(bench: Bench, duty: Duty) -> None:
+    shift = duty.shift
     machine = machine_for(shift.configuration)
     set_hypothesis_home_dir(cache_directory() / "hypothesis")
     # Every setting is given, so that neither CI=true nor a profile changes what a seed means.
     settings = hypothesis.settings(
-        max_examples=1 + -(-shift.step_count // (STEPS_PER_EXAMPLE - 1)),
+        max_examples=1 + -(-int(shift.step_count) // (STEPS_PER_EXAMPLE - 1)),
         stateful_step_count=STEPS_PER_EXAMPLE,
         phases=[hypothesis.Phase.generate],
         database=None,
@@ -78,7 +51,6 @@ def hunt(bench: Bench, shift: Shift) -> int:
 
     @hypothesis.seed(shift.seed)
     def build_machine() -> Any:
-        return machine(bench, shift.configuration, on_failure, shift.excluded, is_spent)
+        return machine(bench, shift.configuration, duty.report, shift.excluded, duty.is_spent)
 
     run_state_machine_as_test(build_machine, settings=settings)  # type: ignore[arg-type]
-    return bench.monitor.settle_count - settles_before

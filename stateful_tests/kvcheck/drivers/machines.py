@@ -7,6 +7,7 @@ would give `clear` the odds of `alloc`, and would turn allocation off in half of
 import sys
 from collections.abc import Callable, Container
 
+import hypothesis
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
@@ -65,6 +66,7 @@ class LegalCaller(RuleBasedStateMachine):
         # Hypothesis calls this on the way out of a failed or abandoned example too.
         if sys.exception() is not self._exception_outside or not hasattr(self, "walk"):
             return
+        hypothesis.target(len(self.walk.lockstep.reached), label="hard cases")
         draining = self.walk.drain()
         while not self._is_spent() and (failures := next(draining, None)) is not None:
             for failure in failures:

@@ -1,16 +1,18 @@
 """One generated sequence, a step at a time, from whatever source of choices."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 
 from kvcheck.bench import Bench
 from kvcheck.configuration import Configuration, Setup
-from kvcheck.failures import Exclusion, Failure
+from kvcheck.failures import Exclusion, Failure, Situation
+from kvcheck.generator import Move, Proposer
 from kvcheck.layers import LAYERS
 from kvcheck.picks import Picks
 from kvoracle import Illegal
 from kvoracle.commands import Command
 
 _ATTEMPTS = 24
+_FAVOUR = 3
 
 
 class Walk:
@@ -20,48 +22,69 @@ class Walk:
         configuration: Configuration,
         picks: Picks,
         excluded: Container[Exclusion] = (),
+        watched: bool = True,
     ) -> None:
-        layer = LAYERS[configuration.layer]
-        geometry = layer.draw_geometry(configuration, picks)
-        self.lockstep = bench.start(Setup(configuration.layer, geometry, configuration.options))
+        self._layer = layer = LAYERS[configuration.layer]
+        setup = Setup(
+            configuration.layer, layer.draw_geometry(configuration, picks), configuration.options
+        )
+        self.lockstep = bench.start(setup, watched)
         self._generator = layer.generator(self.lockstep)
         self._excluded = excluded
-        # Swarm testing: each sequence drops some moves and favours others, which reaches states
-        # that an even mix keeps undoing.
-        self._deck = [
-            move.propose
-            for move in self._generator.moves()
-            for _ in range(move.weight * picks.one_of((1, 1, 3, 0) if move.optional else (1, 2)))
-        ]
+        self.shuffle(picks)
+
+    def shuffle(self, picks: Picks) -> None:
+        """Swarm testing: drop some moves and favour others, to reach what an even mix undoes.
+
+        Half of the time, those that lead to one hard case are among the favoured.
+        """
+        leads = picks.one_of(self._layer.hard_cases).leads if picks.one_in(2) else ()
+
+        def emphasis(move: Move) -> int:
+            drawn = picks.one_of((1, 1, _FAVOUR, 0) if move.optional else (1, 2))
+            return _FAVOUR if move.kind in leads else drawn
+
+        moves = self._generator.moves()
+        self._deck = [move.propose for move in moves for _ in range(move.weight * emphasis(move))]
 
     def step(self, picks: Picks) -> list[Failure]:
-        """Do something that a legal caller might."""
-        return self._take_first_legal(lambda: picks.one_of(self._deck)(picks))
+        """Do something that a legal caller might: of a few, one that reaches a new hard case."""
+        lockstep = self.lockstep
+        if (chosen := self._first_legal(self._propose, picks)) is None:
+            return []
+        for _ in range(self._layer.lookahead - 1):
+            other = self._first_legal(self._propose, picks)
+            if other and not lockstep.reached.issuperset(lockstep.hard_cases(*other)):
+                return lockstep.step(*other)
+        return lockstep.step(*chosen)
 
     def breach(self, picks: Picks) -> list[Failure]:
         """Break exactly one contract, if this state allows it."""
-        return self._take_first_legal(lambda: self._generator.propose_breach(picks))
+        chosen = self._first_legal(self._generator.propose_breach, picks)
+        return [] if chosen is None else self.lockstep.step(*chosen)
 
     def drain(self) -> Iterator[list[Failure]]:
         """Give everything back, a step at a time, so that no fault stays out of sight."""
         for command in self._generator.drain():
             if self.lockstep.ended:
                 return
-            yield self._take(command) or []
+            situation = self._situation(command)
+            yield [] if situation is None else self.lockstep.step(command, situation)
 
-    def _take_first_legal(self, propose: Callable[[], Command | None]) -> list[Failure]:
+    def _propose(self, picks: Picks) -> Command | None:
+        return picks.one_of(self._deck)(picks)
+
+    def _first_legal(self, propose: Proposer, picks: Picks) -> tuple[Command, Situation] | None:
         for _ in range(_ATTEMPTS):
-            if (command := propose()) is not None and (failures := self._take(command)) is not None:
-                return failures
-        return []
+            if (command := propose(picks)) and (situation := self._situation(command)) is not None:
+                return command, situation
+        return None
 
-    def _take(self, command: Command) -> list[Failure] | None:
+    def _situation(self, command: Command) -> Situation | None:
         """None if it is illegal, or left out."""
         try:
             self.lockstep.check(command)
         except Illegal:
             return None
         situation = self.lockstep.situation(command)
-        if Exclusion(command.verb, situation) in self._excluded:
-            return None
-        return self.lockstep.step(command, situation)
+        return None if (command.verb, situation) in self._excluded else situation

@@ -19,6 +19,8 @@ class Target(ABC):
     page_sizes: tuple[int, ...] = (1, 2, 3, 4, 16)  # Searched unless others are asked for.
     option_values: Mapping[str, tuple[str, ...]] = {}
     waste_fails = False
+    runs_on_host = False  # The same code runs on plain CPU tensors, so it has `build_on_host`.
+    rewinds = False  # An engine's whole state is in its Python objects and tensors.
 
     def __init__(self, name: str, device: str) -> None:
         self.name = name
@@ -35,6 +37,10 @@ class Target(ABC):
     @abstractmethod
     def build(self, setup: Setup) -> Any:
         """A new engine of the setup's layer. Called under the sync watch."""
+
+    def build_on_host(self, setup: Setup) -> Any:
+        """A new engine on "cpu", to be run with no watch."""
+        raise NotImplementedError
 
     def searched_options(
         self, layer: str, variant: Variant, page_size: int
@@ -67,6 +73,13 @@ class Target(ABC):
     def step_cost(self, configuration: Configuration) -> float:
         """How slow a step is, against 1 for most. The search shares out its steps by this."""
         return 1.0
+
+    def merging_ignores(self, layer: str) -> list[str]:
+        """The state that neither a snapshot nor an engine's fingerprint shows."""
+        return [
+            "the order of free pages",
+            "all state of the target's that a snapshot does not show",
+        ]
 
     def details(self) -> dict[str, Any]:
         """For the report: whatever a reader must know to judge what was really run."""

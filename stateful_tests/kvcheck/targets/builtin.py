@@ -6,6 +6,7 @@ import kvpool
 from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.allocator.probe import ContractProbe
 from kvcheck.configuration import Configuration, Setup
+from kvcheck.targets import builtin_fingerprints
 from kvcheck.targets.base import BOOLEAN, Target
 from kvcheck.targets.builtin_cache import BuiltinCache
 from kvoracle import Variant
@@ -21,7 +22,7 @@ class Builtin(Target):
         "cache": ("radix", "chunk"),
         "interval": ("1", "5", "128"),
     }
-    waste_fails = True
+    waste_fails = runs_on_host = rewinds = True
 
     def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
         return None
@@ -43,17 +44,23 @@ class Builtin(Target):
         has_no_tree = dict(configuration.options).get("cache") == "chunk"
         return 3.0 if has_no_tree or self.checks_contracts(configuration) else 1.0
 
-    def build(self, setup: Setup) -> AllocatorEngine | BuiltinCache:
-        allocator = self._build_allocator(setup)
+    def merging_ignores(self, layer: str) -> list[str]:
+        return builtin_fingerprints.IGNORED
+
+    def build_on_host(self, setup: Setup) -> AllocatorEngine | BuiltinCache:
+        return self.build(setup, "cpu")
+
+    def build(self, setup: Setup, device: str = "cuda") -> AllocatorEngine | BuiltinCache:
+        allocator = self._build_allocator(setup, device)
         if setup.layer == "allocator":
             return allocator
         return BuiltinCache(allocator, setup.geometry, dict(setup.options))
 
-    def _build_allocator(self, setup: Setup) -> AllocatorEngine:
+    def _build_allocator(self, setup: Setup, device: str) -> AllocatorEngine:
         geometry, options = setup.geometry, dict(setup.options)
         page_size, level, debug = geometry.page_size, options["contracts"], options.get("debug")
         size, size_swa = geometry.pages * page_size, geometry.swa_pages * page_size
-        common: dict[str, Any] = {"device": "cuda", "check_level": level, "debug": debug == "true"}
+        common: dict[str, Any] = {"device": device, "check_level": level, "debug": debug == "true"}
         allocator: kvpool.HybridAllocator | kvpool.PoolAllocator | kvpool.PureSWAAllocator
         if geometry.variant is Variant.HYBRID:
             allocator = kvpool.HybridAllocator(size, size_swa, page_size, **common)
@@ -67,4 +74,5 @@ class Builtin(Target):
             kvpool.PoolAllocator.list_free_pages,
             contracts=probe,
             may_sync=common["debug"],
+            fingerprint=builtin_fingerprints.of_allocator,
         )

@@ -1,12 +1,13 @@
 """kvpool's caches as an engine for the cache layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from torch import Tensor
 
 import kvpool
 from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.cache.engine import CacheEngine, pages_of_node
+from kvcheck.targets import builtin_fingerprints
 from kvoracle.cache.snapshot import CachedPage, Row
 from kvoracle.geometry import Geometry, Variant
 
@@ -77,6 +78,9 @@ class BuiltinCache(CacheEngine):
 
     def flush(self) -> None:
         self.cache.flush()
+
+    def fingerprint(self) -> Hashable:
+        return builtin_fingerprints.of_cache(self.cache)
 
     def cached_pages(self) -> Sequence[CachedPage]:
         pages: list[CachedPage] = []

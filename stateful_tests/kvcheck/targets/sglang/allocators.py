@@ -1,6 +1,7 @@
 """Builds a release's real allocators, and reads their free lists."""
 
 import inspect
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
@@ -108,6 +109,22 @@ def free_pages(allocator: Any) -> list[int]:
                     "which kvcheck cannot read"
                 )
     return pages
+
+
+def fingerprint(allocator: Any) -> Hashable:
+    """How many pages wait aside in each pool, and which of the group's lists have anything."""
+    inner = (vars(allocator).get(f"{side}_attn_allocator") for side in ("full", "swa"))
+    return tuple(
+        (name, bool(value) if "group" in name else _page_count(value))
+        for pool in (allocator, *filter(None, inner))
+        for name, value in vars(pool).items()
+        if name in _FREE_LISTS[1:] or ("group" in name and isinstance(value, list))
+    )
+
+
+def _page_count(pages: Any) -> int:
+    parts = pages if isinstance(pages, list | tuple) else [pages]
+    return sum(len(part) for part in parts if part is not None)
 
 
 def _class_in(module: Any, name: str) -> type:

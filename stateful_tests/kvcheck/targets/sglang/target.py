@@ -7,7 +7,7 @@ from kvcheck.cache.engine import CacheEngine
 from kvcheck.configuration import Configuration, Setup
 from kvcheck.targets.base import BOOLEAN, Target
 from kvcheck.targets.sglang import loader, source
-from kvcheck.targets.sglang.allocators import Allocators, free_pages
+from kvcheck.targets.sglang.allocators import Allocators, fingerprint, free_pages
 from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.cache.layer import CacheLayer
 from kvoracle import Variant
@@ -83,9 +83,11 @@ class SGLang(Target):
             need_sort=options["need_sort"] == "true",
             kernels=options["kernels"],
         )
-        return AllocatorEngine(
-            allocator, free_pages, _PAGED_ONLY if page_size == 1 else frozenset()
-        )
+        unsupported = _PAGED_ONLY if page_size == 1 else frozenset()
+        return AllocatorEngine(allocator, free_pages, unsupported, fingerprint=fingerprint)
+
+    def merging_ignores(self, layer: str) -> list[str]:
+        return ["the order of free pages", *(["node boundaries", "recency"] * (layer == "cache"))]
 
     def details(self) -> dict[str, Any]:
         return {

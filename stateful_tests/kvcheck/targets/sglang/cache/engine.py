@@ -1,6 +1,6 @@
 """Carries out each command with SGLang's own code, in the order in which its scheduler would."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.cache.engine import CacheEngine
-from kvcheck.targets.sglang.allocators import free_pages
+from kvcheck.targets.sglang.allocators import fingerprint, free_pages
 from kvcheck.targets.sglang.cache import catalog, trees
 from kvcheck.targets.sglang.cache.blame import Imitation, blamed
 from kvcheck.targets.sglang.cache.requests import Request, Stage
@@ -44,7 +44,9 @@ class SGLangCache(CacheEngine):
         self._in_group = False
         self._is_rust = core_of(tree) == catalog.RUST
         self._token_by_slot: dict[int, int] = {}
-        self.allocator = AllocatorEngine(tree.token_to_kv_pool_allocator, free_pages)
+        self.allocator = AllocatorEngine(
+            tree.token_to_kv_pool_allocator, free_pages, fingerprint=fingerprint
+        )
         self.caches_prefixes = not tree.disable
         self.operations = {
             "admit": "match_prefix",
@@ -199,6 +201,13 @@ class SGLangCache(CacheEngine):
     def free_group_end(self) -> None:
         self._in_group = False
         super().free_group_end()
+
+    def fingerprint(self) -> Hashable:
+        """What decides which commands SGLang's scheduler could give next."""
+        return frozenset(
+            (name, request.stage, request.speculates, request.req.decode_batch_idx)
+            for name, request in self._requests.items()
+        )
 
     def cached_pages(self) -> Sequence[CachedPage]:
         if self._is_rust:

@@ -1,0 +1,166 @@
+"""`kvcheck explore`: breadth-first search of every legal sequence in a layer's scope."""
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from kvcheck.bench import Bench
+from kvcheck.budget import Budget
+from kvcheck.configuration import Configuration, Selection, Setup
+from kvcheck.drivers.base import Driver, Duty, Shift
+from kvcheck.errors import CheckError
+from kvcheck.failures import Situation
+from kvcheck.layers import LAYERS
+from kvcheck.lockstep import Lockstep
+from kvcheck.report import Exploration, Report
+from kvcheck.rewind import Bookmark
+from kvcheck.scope import CALLS_IN_A_GROUP
+from kvoracle import Illegal
+from kvoracle.commands import BeginGroup, Clear, Command, EndGroup
+
+Path = tuple[Command, ...]
+
+
+@dataclass(frozen=True)
+class Explore(Driver):
+    depth: int | None = None  # Left out, the scope's own.
+
+    def configurations(self, bench: Bench, selection: Selection) -> list[Configuration]:
+        """Options that were not chosen take their first value."""
+        first: dict[object, Configuration] = {}
+        for c in bench.configurations(selection):
+            if selection.page_sizes or c.page_size in LAYERS[c.layer].scope.page_sizes:
+                first.setdefault((c.layer, c.variant, c.page_size), c)
+        return list(first.values())
+
+    def shifts(
+        self, costs: dict[Configuration, float], budget: Budget, report: Report
+    ) -> Iterator[Shift]:
+        scopes = [
+            (c, Exploration(Setup(c.layer, geometry, c.options)))
+            for c in costs
+            for geometry in LAYERS[c.layer].scope.geometries(c)
+        ]
+        report.explorations = [exploration for _, exploration in scopes]
+        for index, (configuration, blank) in enumerate(scopes):
+            depth = self.depth or LAYERS[configuration.layer].scope.depth
+            job = partial(_explore, setup=blank.setup, depth=depth)
+            shift = Shift(job, configuration, math.inf)
+            while shift.result is None:  # After a crash, again without the command that did it.
+                yield shift
+            report.explorations[index] = shift.result
+
+
+@torch.inference_mode()  # As in a server, and it spares each tensor operation some bookkeeping.
+def _explore(bench: Bench, duty: Duty, *, setup: Setup, depth: int | None) -> Exploration:
+    return BreadthFirst(bench, duty, setup).search(depth)
+
+
+@dataclass
+class BreadthFirst:
+    bench: Bench
+    duty: Duty
+    setup: Setup
+    merges: bool = True
+    # Each state, with the fewest calls that its open group has had on any way there.
+    states: dict[Hashable, int] = field(default_factory=dict)
+    _is_whole: bool = True  # Nothing has failed, been left out or been cut short.
+
+    def search(self, depth_limit: int | None) -> Exploration:
+        target, layer = self.bench.target, self.setup.layer
+        result = Exploration(self.setup, target.merging_ignores(layer), LAYERS[layer].scope.limits)
+        self.states[self._key(self.bench.start(self.setup))] = 0
+        frontier: list[Path] = [()]
+        while frontier and result.depth != depth_limit:
+            reached: dict[Hashable, Path] = {}
+            for path in frontier:
+                if self.duty.is_spent():
+                    self._is_whole, depth_limit = False, result.depth + bool(reached)
+                    break
+                for lockstep in self._successors(path):
+                    result.transitions += 1
+                    if not lockstep.ended:
+                        self._note(lockstep, reached)
+            frontier = list(reached.values())
+            result.depth += bool(reached)
+        result.states, result.complete = len(self.states), self._is_whole
+        result.closed = self._is_whole and not frontier
+        return result
+
+    def _note(self, lockstep: Lockstep, reached: dict[Hashable, Path]) -> None:
+        """A known state is searched again only if its group has more calls left this time."""
+        key, path = self._key(lockstep), tuple(lockstep.steps)
+        calls = _calls_in_group(lockstep.steps) or 0
+        if calls < self.states.get(key, math.inf):
+            self.states[key] = calls
+            reached[key] = path
+        if not self.merges:
+            reached.pop(key, None)
+            reached[path] = path
+
+    def _successors(self, path: Path) -> Iterator[Lockstep]:
+        """Each is good until the next is asked for."""
+        bench, lockstep = self.bench, self._replay(path)
+        moves = list(self._legal_moves(lockstep))
+        bookmark, place = None, bench.journal.place()
+        if bench.target.rewinds:
+            bookmark = Bookmark(lockstep, (lockstep.monitor, bench.journal, self.setup, *path))
+        for number, move in enumerate(moves):
+            if number and bookmark:
+                bookmark.rewind()
+                bench.journal.rewind(place)
+            elif number:
+                lockstep = self._replay(path)
+            for failure in lockstep.step(*move):
+                self.duty.report(failure)
+            self._is_whole &= not lockstep.ended
+            yield lockstep
+
+    def _legal_moves(self, lockstep: Lockstep) -> Iterator[tuple[Command, Situation]]:
+        must_end = _calls_in_group(lockstep.steps) == CALLS_IN_A_GROUP
+        for command in self._scope(lockstep).commands(lockstep.steps):
+            if must_end and not isinstance(command, EndGroup | Clear):
+                continue
+            try:
+                lockstep.check(command)
+            except Illegal:
+                continue
+            situation = lockstep.situation(command)
+            if (command.verb, situation) in self.duty.shift.excluded:
+                self._is_whole = False
+            else:
+                yield command, situation
+
+    def _replay(self, path: Path) -> Lockstep:
+        lockstep = self.bench.start(self.setup)
+        for command in path:
+            try:
+                lockstep.check(command)
+            except Illegal as illegal:
+                raise self._unrepeatable(str(illegal)) from None
+            failures = lockstep.step(command, lockstep.situation(command))
+            if lockstep.ended:
+                raise self._unrepeatable(failures[-1].violation.name)
+        return lockstep
+
+    def _unrepeatable(self, reason: str) -> CheckError:
+        name = self.bench.target.name
+        return CheckError(f"cannot explore {name}: a sequence ran otherwise this time ({reason})")
+
+    def _key(self, lockstep: Lockstep) -> Hashable:
+        return self._scope(lockstep).key(lockstep.steps), lockstep.fingerprint()
+
+    def _scope(self, lockstep: Any) -> Any:
+        return LAYERS[self.setup.layer].scope(lockstep.oracle)
+
+
+def _calls_in_group(steps: list[Command]) -> int | None:
+    """None if no group is open."""
+    for calls, step in enumerate(reversed(steps)):
+        if isinstance(step, BeginGroup | EndGroup | Clear):
+            return calls if isinstance(step, BeginGroup) else None
+    return None

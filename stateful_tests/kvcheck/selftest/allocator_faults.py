@@ -1,0 +1,210 @@
+"""Mistakes in an allocator."""
+
+from kvcheck.selftest import kinds
+from kvcheck.selftest.planting import Edit, Fault, fault
+
+_RELEASE_SET = "hybrid:HybridAllocator._release_set"
+_RELEASE_RUNS = "hybrid:HybridAllocator._release_runs"
+_TAIL = "hybrid:HybridAllocator.alloc_extend_swa_tail"
+_SIFT = "free_list:FreeList._sift"
+
+
+def _deferring(name: str, condition: str, slots: str) -> Fault:
+    """Inside a group, such frees only note their slots, and are carried out when it ends."""
+    return fault(
+        name,
+        kinds.LATE,
+        Edit(
+            _RELEASE_RUNS,
+            "page_size = self.page_size",
+            f"if self._ledger.in_group and {condition}:\n"
+            f"    noted = [{slots} for run in runs], full, swa\n"
+            "    return vars(self).setdefault('noted', []).append(noted)\n"
+            "page_size = self.page_size",
+        ),
+        Edit(
+            "base:Allocator.free_group_end",
+            "self._ledger.close_group()",
+            "self._ledger.close_group()\n"
+            "for runs, full, swa in vars(self).pop('noted', ()):\n"
+            "    self._release_runs(runs, full=full, swa=swa)",
+        ),
+        Edit(
+            "hybrid:HybridAllocator.clear",
+            "self._full.reset()",
+            "self._full.reset()\nvars(self).pop('noted', None)",
+        ),
+    )
+
+
+FAULTS = [
+    fault(
+        "page-mates-stay-mapped",
+        kinds.PEER,
+        Edit(_RELEASE_SET, "self._peers.clear_pages(pages)", "self.clear_full_to_swa_mapping(x)"),
+    ),
+    fault(
+        "tail-keeps-the-heads-old-peers",
+        kinds.PEER,
+        Edit(_TAIL, "self._peers.clear_pages(pages)", "pass"),
+        Edit(
+            _RELEASE_RUNS,
+            "self._peers.clear_pages(pages)",
+            "full or self._peers.clear_pages(pages)",
+        ),
+    ),
+    fault(
+        "unmapped-entry-frees-the-padding-page",
+        kinds.PEER,
+        Edit(_SIFT, "self._page_zero]", "self._page_zero - 1]"),
+    ),
+    fault(
+        "offset-pairing-read-one-entry-a-page",
+        kinds.PEER,
+        Edit("peers:PeerTable.peer_pages", "(lowest, highest)", "(lowest, lowest)"),
+    ),
+    fault(
+        "clear-keeps-the-mapping",
+        kinds.PEER,
+        Edit("hybrid:HybridAllocator.clear", "self._peers.reset()", "pass"),
+    ),
+    _deferring("grouped-free-swa-looks-up-late", "not full", "run.clone()"),
+    _deferring("grouped-free-looks-up-late", "full and swa", "run.clone()"),
+    _deferring("group-keeps-the-callers-tensor", "not swa", "run"),
+    fault(
+        "grouped-free-releases-at-once",
+        kinds.LATE,
+        Edit("free_list:FreeList.release_set", "if not self.deferring:", "if True:"),
+    ),
+    fault(
+        "clear-keeps-pending-pages",
+        kinds.LATE,
+        Edit("free_list:FreeList.reset", "self._pending_sets = []", "pass"),
+    ),
+    fault(
+        "segment-drops-its-partial-page",
+        kinds.BOUNDARY,
+        Edit("pages:page_heads", "run[::page_size]", "run[page_size - 1 :: page_size]"),
+    ),
+    fault(
+        "decode-opens-a-page-one-token-early",
+        kinds.BOUNDARY,
+        Edit("plans:DecodePlan.__init__", "length % page_size == 1", "length % page_size == 0"),
+    ),
+    fault(
+        "batch-shares-a-partial-page",
+        kinds.BOUNDARY,
+        Edit("plans:ExtendPlan._measure", " or token_count % page_size", ""),
+    ),
+    fault(
+        "page-named-twice-is-freed-twice",
+        kinds.TWO_OWNERS,
+        Edit(_SIFT, "pages[1:] != pages[:-1]", "pages[:-1] != 0"),
+    ),
+    fault(
+        "group-sifts-each-call-apart",
+        kinds.TWO_OWNERS,
+        Edit(
+            "free_list:FreeList.release_pending",
+            "self._sift(page_sets)",
+            "for pages in page_sets:\n    self._sift([pages])",
+        ),
+    ),
+    fault(
+        "all-swa-inherits-free-full",
+        kinds.TWO_OWNERS,
+        Edit("pure_swa:PureSWAAllocator.free_full", "swa=False", "swa=True"),
+    ),
+    fault(
+        "result-is-a-view-of-the-free-list",
+        kinds.NEEDED,
+        Edit("pages:slots_of", "pages.clone()", "pages"),
+    ),
+    fault(
+        "launch-before-the-capacity-check",
+        kinds.REFUSAL,
+        Edit(
+            "hybrid:HybridAllocator._allocate",
+            "page_count = plan.page_count",
+            "page_count = plan.page_count\nself._mapping[last_loc]",
+        ),
+    ),
+    fault(
+        "refusal-keeps-the-other-pools-pages",
+        kinds.REFUSAL,
+        Edit(
+            "hybrid:HybridAllocator._allocate",
+            "return None",
+            "if self._ledger.can_supply((self._full, page_count)):\n"
+            "    self._full.take(page_count)\n"
+            "return None",
+        ),
+    ),
+    fault(
+        "exact-fit-refused",
+        kinds.PROGRESS,
+        Edit("ledger:Ledger.can_supply", "page_count > free_list", "page_count >= free_list"),
+    ),
+    fault(
+        "refusal-without-settling",
+        kinds.PROGRESS,
+        Edit("ledger:Ledger.can_supply", "if not free_list.unsettled:", "if True:"),
+    ),
+    fault(
+        "size-counts-pending-pages",
+        kinds.ACCOUNTS,
+        Edit(
+            "ledger:Ledger.exact_slot_count",
+            "free_list.known_count()",
+            "(free_list.known_count() + free_list._pending_count)",
+        ),
+    ),
+    fault(
+        "filter-put-back",
+        kinds.WAIT,
+        Edit(_RELEASE_RUNS, "release(swa_pages)", "release(swa_pages[swa_pages > 0])"),
+    ),
+    fault(
+        "unique-put-back",
+        kinds.WAIT,
+        Edit(_RELEASE_SET, "self._full.release_set(pages)", "self._full.release(pages.unique())"),
+    ),
+    fault(
+        "zero-assigned-through-an-index",
+        kinds.WAIT,
+        Edit(
+            "hybrid:HybridAllocator.clear_full_to_swa_mapping",
+            "self._mapping.index_fill_(0, full.long(), 0)",
+            "self._mapping[full] = 0",
+        ),
+    ),
+    fault(
+        "settle-after-every-free",
+        kinds.WAIT,
+        Edit("ledger:Ledger.send_counts", "ends.send()", "ends.send()\nself._settle()"),
+    ),
+]
+
+# A caller's error is for the contract machine to catch, so these need kvpool's contracts on.
+CONTRACT_FAULTS = [
+    fault(
+        "repeat-in-one-free-goes-unreported",
+        kinds.BLIND,
+        Edit("holdings:Holdings.may_free_once", "ordered[1:] != ordered[:-1]", "allowed[1:]"),
+    ),
+    fault(
+        "second-free-goes-unreported",
+        kinds.BLIND,
+        Edit("free_list:FreeList.release", "self.holdings.mark_released(pages)", "pass"),
+    ),
+    fault(
+        "missing-peer-goes-unreported",
+        kinds.BLIND,
+        Edit("hybrid_audit:audit_runs", "join(runs)) > 0", "join(runs)) >= 0"),
+    ),
+    fault(
+        "nested-group-is-accepted",
+        kinds.BLIND,
+        Edit("base:Allocator.free_group_begin", "if self._ledger.in_group:", "if False:"),
+    ),
+]

@@ -1,0 +1,93 @@
+"""The checker catches every planted fault, and raises no alarm at a different correct policy."""
+
+from functools import partial
+
+import pytest
+
+from command_line import kvcheck
+from kvcheck.budget import Budget
+from kvcheck.configuration import Selection
+from kvcheck.drivers.soak import Soak
+from kvcheck.errors import CheckError
+from kvcheck.report import Report
+from kvcheck.search import Search
+from kvcheck.selftest import kinds
+from kvcheck.selftest.planting import Edit, edited_sources, fault, plant
+from kvcheck.selftest.trial import CATALOGUE
+from kvcheck.worker import Worker
+from kvoracle import Variant
+
+NAMES = list(CATALOGUE)
+LONGEST = {"allocator": 8, "cache": 12}
+
+
+def test_every_fault_still_fits_the_source_and_every_kind_has_one():
+    for planted, _ in CATALOGUE.values():
+        for source in edited_sources(planted).values():
+            compile(source, planted.name, "exec")
+    every_kind = {text for name, text in vars(kinds).items() if name.isupper()}
+    assert {planted.kind for planted, _ in CATALOGUE.values()} == every_kind
+
+
+def test_an_edit_that_no_longer_fits_is_an_error():
+    with pytest.raises(CheckError, match="pages:join has changed"):
+        edited_sources(fault("stale", "", Edit("pages:join", "no such text", "")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(4))
+def test_every_fault_is_caught_and_shrunk(part, tmp_path):
+    names = NAMES[part::4]
+    done = kvcheck(tmp_path, "selftest", "--seed", 1, *(f"--fault={name}" for name in names))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [result["name"] for result in done.report["faults"]] == names
+    assert [r for r in done.report["faults"] if r["steps"] > LONGEST[r["layer"]]] == []
+
+
+def test_a_survivor_fails_the_run(tmp_path):
+    names = "--fault=release-ignores-the-shield", "--fault=exact-fit-refused"
+    done = kvcheck(tmp_path, "selftest", "--seed", 1, "--steps", 40, *names)
+    assert done.returncode == 1
+    assert [result["caught"] for result in done.report["faults"]] == [False, True]
+    assert done.report["faults"][0].keys() >= {"name", "caught", "seconds", "steps"}
+    assert "SURVIVED" in done.stdout
+
+
+POLICIES = {
+    "free pages are handed out in reverse": [
+        Edit("free_list:FreeList.take", "return pages", "return pages.flip(0)")
+    ],
+    "the newest peers are evicted first": [
+        Edit("cache.tree:Tree.evict", "node = swa.oldest()", "node = swa._ends.older.node")
+    ],
+    "peers go and leaves stay": [
+        Edit("cache.tree:Tree.evict", "bool(node.children or node.full.lock_count)", "True")
+    ],
+    "the margin is two pages wider": [
+        Edit(
+            "cache.base:Cache.__init__",
+            "_margin(reach)",
+            "_margin(reach) + 2 * allocator.page_size",
+        )
+    ],
+    "a lock takes whole nodes": [
+        Edit(
+            "cache.lock:Lock._cut_at_window", "tree.cut(nodes[-1], start)", "return nodes[-1].start"
+        )
+    ],
+    "a revival always keeps the old slots": [
+        Edit("cache.insert:_merge", "elif node.full.lock_count:", "elif True:")
+    ],
+}
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_another_correct_policy_raises_nothing(policy):
+    layer = "allocator" if policy.startswith("free pages") else "cache"
+    selection = Selection(layer, Variant.HYBRID, (1, 4), (("cache", "radix"),))
+    report = Report("builtin", "cpu")
+    with Worker(
+        "builtin", "cpu", prepare=partial(plant, fault(policy, "", *POLICIES[policy]))
+    ) as w:
+        Search(w, report, None).run(Soak(), selection, Budget(steps=3000), seed=1)
+    assert (report.steps, report.findings) == (3000, [])

@@ -1,0 +1,85 @@
+"""The seeded driver: long histories, large pools, and the situations that generation reaches."""
+
+from functools import partial
+
+import pytest
+
+from command_line import kvcheck
+from kvcheck.bench import Bench
+from kvcheck.budget import Budget
+from kvcheck.configuration import Configuration, Selection
+from kvcheck.drivers.replay import replay
+from kvcheck.drivers.soak import Soak
+from kvcheck.drivers.walk import Walk
+from kvcheck.picks import SeededPicks
+from kvcheck.reducer import Reducer
+from kvcheck.report import Report
+from kvcheck.search import Search
+from kvcheck.selftest.planting import Edit, fault, plant
+from kvcheck.targets import load_target
+from kvcheck.worker import Worker
+from kvoracle import Variant
+
+
+def test_a_seed_repeats_and_the_report_owns_up_to_sampling(tmp_path):
+    first, second = (kvcheck(tmp_path, "soak", "--steps", 2000, "--seed", 3) for _ in range(2))
+    assert first.returncode == 0, first.stdout + first.stderr
+    assert first.report | {"seconds": 0} == second.report | {"seconds": 0}
+    assert 0 < first.report["watched_steps"] < first.report["steps"] == 2000
+    assert "Syncs were sampled" in first.stdout
+
+
+@pytest.mark.parametrize(("layer", "steps"), [("allocator", 5000), ("cache", 20_000)])
+def test_every_situation_is_reached(layer, steps, tmp_path):
+    done = kvcheck(tmp_path, "soak", "--layer", layer, "--steps", steps, "--seed", 1)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(done.report["situations"]) >= 15
+    assert [name for name, times in done.report["situations"].items() if not times] == []
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        "--layer allocator --page-size 64 --pages 16384",
+        "--layer cache --page-size 256 --pages 4096 --window 4096",
+    ],
+)
+def test_a_million_slots(geometry, tmp_path, device):
+    arguments = f"soak --variant hybrid --steps 120 --seed 1 --device {device} {geometry}"
+    done = kvcheck(tmp_path, *arguments.split())
+    assert (done.returncode, done.report["steps"]) == (0, 120), done.stdout + done.stderr
+
+
+def test_a_crash_outside_the_watch_is_still_a_finding():
+    """The first shift is watched and has page size 1, so this fault waits for the second."""
+    exits = "self.page_size == 1 or __import__('os')._exit(9)\nself._ledger.open_group()"
+    dies = fault(
+        "dies", "", Edit("base:Allocator.free_group_begin", "self._ledger.open_group()", exits)
+    )
+    report, selection = Report("builtin", "cpu"), Selection("allocator", Variant.HYBRID, (1, 2))
+    with Worker("builtin", "cpu", prepare=partial(plant, dies)) as worker:
+        Search(worker, report, None).run(Soak(), selection, Budget(steps=2000), seed=1)
+    (finding,) = report.findings
+    assert (finding.failure.violation.name, len(finding.failure.trace.steps)) == ("crash.died", 1)
+
+
+@pytest.mark.slow
+def test_a_failure_after_100000_steps_ends_as_a_short_trace():
+    class WhileSound:
+        """Leaves the faulty operation out, and `clear` too, which would be an easy place to cut."""
+
+        def __contains__(self, exclusion):
+            is_early = len(walk.lockstep.steps) < 100_000
+            return exclusion[0] == "clear" or (exclusion[0] == "free_segments" and is_early)
+
+    bench, picks = Bench(load_target("faulty_engines:build", "cpu")), SeededPicks(1)
+    configuration = Configuration("allocator", Variant.HYBRID, 2, (("fault", "LeaksPeers"),))
+    walk = Walk(bench, configuration, picks, WhileSound())
+    while not (failures := walk.step(picks)):
+        if picks.one_in(200):
+            walk.shuffle(picks)
+    assert len(failures[0].trace.steps) > 100_000
+    steps_before = bench.journal.step_count
+    shrunk = Reducer(failures[0], lambda t: replay(bench, t, skip_illegal=True).failures).reduce()
+    assert len(shrunk.trace.steps) == 2
+    assert bench.journal.step_count - steps_before < 20_000
