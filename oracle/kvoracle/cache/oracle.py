@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from kvoracle import properties
 from kvoracle.cache import commands as c
 from kvoracle.cache import legality, prefixes, rows
+from kvoracle.cache.answers import judge_answers
 from kvoracle.cache.data import Data
 from kvoracle.cache.ownership import judge_ownership
 from kvoracle.cache.snapshot import CacheSnapshot
@@ -48,6 +49,7 @@ class CacheOracle(CacheState):
         prefixes.judge_sizes(self, after)
         if isinstance(command, c.Evict | c.Flush):
             prefixes.judge_eviction(self, command, before)
+        judge_answers(self, command, after.answers, written, before)
         if inserter is not None and self.caches_prefixes:
             waste += self._insert_waste(inserter, inserted_from)
         return waste

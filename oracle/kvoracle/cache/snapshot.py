@@ -25,9 +25,22 @@ class Row(NamedTuple):
     shield: int = 0
 
 
+class Answers(NamedTuple):
+    """What it told the caller of the last command, beside the result. None where it is silent."""
+
+    free_rows: int | None = None
+    match: int | None = None  # Foretold just before an admission.
+    freed: tuple[int, int] | None = None  # By an eviction: full tokens, then SWA tokens.
+    slots: list[int] | None = None  # Of a reservation or a preallocation.
+    starts: tuple[int, int] | None = None  # Of a preallocation's slots, and of those with peers.
+    prompt_left: Mapping[str, int] | None = None  # By request.
+    may_unlock: Mapping[str, bool] | None = None  # By request: whether its SWA lock may go now.
+
+
 class CacheSnapshot(NamedTuple):
     allocator: AllocatorSnapshot
     pages: Sequence[CachedPage]
     rows: Mapping[str, Row]
     # In tokens, those that it reports of {full, swa}_{available, evictable, protected}.
     sizes: Mapping[str, int]
+    answers: Answers = Answers()

@@ -82,6 +82,8 @@ class AllocatorGenerator(Generator):
         if kind.shape is c.Shape.SET and picks.one_in(2):
             spans += self._spans_for(kind, self._freeable(kind), picks) or ()
             spans = tuple(picks.some_of(spans, len(spans)))
+        if kind.shape is c.Shape.SET and picks.one_in(8):  # Some slots twice over.
+            spans += (picks.one_of(spans),)
         broken = legality.offenders(self._state, kind(spans))
         return kind(spans, picks.one_of(_INDICES), next(iter(broken))) if broken else None
 

@@ -19,7 +19,7 @@ from kvoracle import Illegal, Violation
 from kvoracle.cache import commands as c
 from kvoracle.cache import legality
 from kvoracle.cache.oracle import CacheOracle
-from kvoracle.cache.snapshot import CacheSnapshot
+from kvoracle.cache.snapshot import Answers, CacheSnapshot
 from kvoracle.commands import Command
 
 
@@ -83,7 +83,9 @@ class CacheLockstep(Lockstep):
         engine = self.engine
         allocator = engine.allocator.snapshot(self.setup.geometry.variant)[0]
         try:
-            return CacheSnapshot(allocator, engine.cached_pages(), engine.rows(), engine.sizes())
+            answers = getattr(engine, "answers", Answers)()  # An engine need not give any.
+            pages = engine.cached_pages()
+            return CacheSnapshot(allocator, pages, engine.rows(), engine.sizes(), answers)
         except CheckError:
             raise
         except Exception as error:

@@ -8,7 +8,7 @@ import kvpool
 from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.cache.engine import CacheEngine, pages_of_node
 from kvcheck.targets import builtin_fingerprints
-from kvoracle.cache.snapshot import CachedPage, Row
+from kvoracle.cache.snapshot import Answers, CachedPage, Row
 from kvoracle.geometry import Geometry, Variant
 
 _OPERATIONS = (
@@ -31,6 +31,8 @@ class BuiltinCache(CacheEngine):
         self.operations = {name: name for name in operations}
         self._geometry = geometry
         self.requests: dict[str, kvpool.Request] = {}
+        self._told = Answers()
+        self._slots_told: Tensor | None = None
         self.cache = (kvpool.RadixCache if self.caches_prefixes else kvpool.ChunkCache)(
             allocator.allocator,
             row_count=geometry.row_count,
@@ -40,20 +42,28 @@ class BuiltinCache(CacheEngine):
         )
 
     def admit(self, request: str, prompt: bytes, shielded: bool) -> None:
+        self._told = Answers(match=self.cache.match_length(prompt))
         self.requests[request] = self.cache.admit(prompt, shielded=shielded)
 
     def prefill(self, batch: Sequence[tuple[str, int]]) -> Tensor | None:
-        return self.cache.prefill(*self._columns(batch))
+        requests, counts = self._columns(batch)
+        takes_the_rest = counts == [r.prompt_length - r.committed for r in requests]
+        return self.cache.prefill(requests, None if takes_the_rest else counts)
 
     def decode(self, batch: Sequence[tuple[str, int]]) -> Tensor | None:
         return self.cache.decode(*self._columns(batch))
 
     def preallocate(self, request: str) -> bool:
-        return self.cache.preallocate(self.requests[request]) is not None
+        if (granted := self.cache.preallocate(self.requests[request])) is None:
+            return False
+        self._told = Answers(starts=(granted.start, granted.swa_start))
+        self._slots_told = granted.slots
+        return True
 
     def reserve(self, requests: Sequence[str], token_count: int) -> bool:
         batch = [self.requests[name] for name in requests]
-        return self.cache.reserve(batch, token_count) is not None
+        self._slots_told = self.cache.reserve(batch, token_count)
+        return self._slots_told is not None
 
     def commit(self, request: str, tokens: bytes) -> None:
         self.cache.commit(self.requests[request], tokens)
@@ -74,13 +84,27 @@ class BuiltinCache(CacheEngine):
         self.cache.retract(self.requests.pop(request))
 
     def evict(self, full_tokens: int, swa_tokens: int) -> None:
-        self.cache.evict(full_tokens, swa_tokens)
+        self._told = Answers(freed=self.cache.evict(full_tokens, swa_tokens))
 
     def flush(self) -> None:
         self.cache.flush()
 
     def fingerprint(self) -> Hashable:
         return builtin_fingerprints.of_cache(self.cache)
+
+    def answers(self) -> Answers:
+        """Each is given once. Slots are read only now, because under the watch that is a sync."""
+        told, self._told = self._told, Answers()
+        slots, self._slots_told = self._slots_told, None
+        requests, may_unlock = self.requests.items(), None
+        if "unlock_swa" in self.operations:
+            may_unlock = {name: self.cache.can_unlock_swa(request) for name, request in requests}
+        return told._replace(
+            prompt_left={name: request.prompt_left for name, request in requests},
+            may_unlock=may_unlock,
+            free_rows=self.cache.free_row_count,
+            slots=None if slots is None else slots.flatten().tolist(),
+        )
 
     def cached_pages(self) -> Sequence[CachedPage]:
         pages: list[CachedPage] = []
@@ -98,9 +122,11 @@ class BuiltinCache(CacheEngine):
         return pages
 
     def rows(self) -> Mapping[str, Row]:
+        """From the table that attention reads, which a request's own view might not be part of."""
+        table = self.cache.row_table
         return {
             name: Row(
-                self.cache.slots(request).tolist(),
+                table[request.row, : len(self.cache.slots(request))].tolist(),
                 request.committed,
                 request.protected,
                 request.floor,

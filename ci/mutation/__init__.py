@@ -1,0 +1,1 @@
+"""Mechanical mutants of kvpool, judged by the lockstep alone. `ci/mutate` runs this."""
