@@ -1,6 +1,7 @@
 """kvpool in lockstep with the oracle. A machine is one pytest item, so there is one for each
 configuration and `-n auto` can share them out."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,16 @@ from kvcheck.drivers.replay import Replay, replay
 from kvcheck.targets import load_target
 from kvcheck.trace import Trace, read_trace
 
-_LISTING = Bench(load_target("builtin", "cpu"))
 _DEBUG_MODE = Selection("allocator", None, (1, 3), (("contracts", "off"), ("debug", "true")))
-CONFIGURATIONS = _LISTING.configurations(Selection()) + _LISTING.configurations(_DEBUG_MODE)
 TRACES = sorted(Path(__file__).with_name("traces").glob("*.trace"))
+
+
+def pytest_generate_tests(metafunc):
+    """By the device, since on a GPU there are two back ends."""
+    if "configuration" in metafunc.fixturenames:
+        listing = Bench(load_target("builtin", metafunc.config.getoption("--device")))
+        every = listing.configurations(Selection()) + listing.configurations(_DEBUG_MODE)
+        metafunc.parametrize("configuration", every, ids=str)
 
 
 @pytest.fixture
@@ -23,9 +30,9 @@ def bench(device):
     return Bench(load_target("builtin", device))
 
 
-@pytest.mark.parametrize("configuration", CONFIGURATIONS, ids=str)
 def test_machine(bench, configuration, pytestconfig):
-    check_as_test(bench, configuration, pytestconfig.rootpath / "kvcheck-out")
+    out = Path(os.environ.get("KVCHECK_OUT") or pytestconfig.rootpath / "kvcheck-out")
+    check_as_test(bench, configuration, out)
     assert bench.journal.step_count > 100
 
 

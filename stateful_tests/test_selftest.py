@@ -53,9 +53,10 @@ def test_a_survivor_fails_the_run(tmp_path):
     assert "SURVIVED" in done.stdout
 
 
+_REVERSE_THE_RING = "ring.write(ring.head, ring.count, ring.read(ring.head, ring.count).flip(0))\n"
 POLICIES = {
     "free pages are handed out in reverse": [
-        Edit("free_list:FreeList.take", "return pages", "return pages.flip(0)")
+        Edit("free_list:FreeList.take", "start = ring.pop", _REVERSE_THE_RING + "start = ring.pop")
     ],
     "the newest peers are evicted first": [
         Edit("cache.tree:Tree.evict", "node = swa.oldest()", "node = swa._ends.older.node")

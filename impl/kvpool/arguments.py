@@ -63,6 +63,13 @@ def check_indices(name: str, indices: object, device: torch.device) -> Tensor:
 
 def vector_length(name: str, indices: object, device: torch.device) -> int:
     """Return the length of a one-dimensional integer tensor on `device`."""
+    if (
+        type(indices) is Tensor
+        and indices.dtype in _INDEX_DTYPES
+        and indices.device == device
+        and len(shape := indices.shape) == 1
+    ):
+        return shape[0]  # The common case, without a further call.
     shape = check_indices(name, indices, device).shape
     if len(shape) != 1:
         raise ValueError(f"{name} must have 1 dimension, not {len(shape)}")
@@ -76,31 +83,36 @@ def check_same_length(device: torch.device, length: int, like: str, **vectors: T
             raise ValueError(f"{name} has length {found}, but {like} has length {length}")
 
 
+def segment_length(x: Tensor, start_pos: int, page_size: int, device: torch.device) -> int:
+    """Return the length of a stretch of a row that starts on a page boundary, or is empty."""
+    length = vector_length("x", x, device)
+    if type(start_pos) is not int or start_pos < 0:
+        start_pos = as_count("start_pos", start_pos)
+    if length and start_pos % page_size:
+        raise ValueError(f"start_pos must be a multiple of page_size {page_size}, not {start_pos}")
+    return length
+
+
 def segment_runs(
     segments: Iterable[tuple[Tensor, int]], page_size: int, device: torch.device
-) -> list[Tensor]:
-    """Return the slots of each segment that is not empty, in order."""
+) -> tuple[list[Tensor], int]:
+    """Return the slots of each segment that is not empty, and how many pages they fill."""
     if isinstance(segments, Tensor) or not hasattr(segments, "__iter__"):
         raise TypeError(f"segments must hold (x, start_pos) pairs, not {type(segments).__name__}")
     runs = []
-    previous_end = 0
+    previous_end = page_count = 0
     for segment in segments:
         if not isinstance(segment, (tuple, list)) or len(segment) != 2:
             raise TypeError("each of segments must be an (x, start_pos) pair")
         x, start_pos = segment
-        length = vector_length("x", x, device)
-        start_pos = as_count("start_pos", start_pos)
-        if not length:
+        if not (length := segment_length(x, start_pos, page_size, device)):
             continue
-        if start_pos % page_size:
-            raise ValueError(
-                f"start_pos must be a multiple of page_size {page_size}, not {start_pos}"
-            )
         if start_pos < previous_end:
             raise ValueError(
                 f"segments must ascend and not overlap: start_pos {start_pos} "
                 f"follows a segment that ends at {previous_end}"
             )
         previous_end = start_pos + length
+        page_count -= -length // page_size
         runs.append(x)
-    return runs
+    return runs, page_count

@@ -5,9 +5,12 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from kvpool.arguments import segment_runs, vector_length
+from kvpool.arguments import as_whole_pages, segment_length, segment_runs, vector_length
+from kvpool.backends import BackendName, choose_backend
+from kvpool.free_list import FreeList
 from kvpool.ledger import Ledger
-from kvpool.plans import DecodePlan, ExtendPlan, Plan
+from kvpool.peers import PeerTable
+from kvpool.plans import DecodePlan, ExtendPlan
 
 
 class Allocator(ABC):
@@ -24,11 +27,21 @@ class Allocator(ABC):
                     "an inherited free_full may free the same pages twice"
                 )
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        backend: BackendName | None,
+        full: FreeList,
+        swa: FreeList | None = None,
+        peers: PeerTable | None = None,
+    ) -> None:
         self._ledger = ledger
         self.page_size = ledger.page_size
         self.device = ledger.device
         self.contracts = ledger.contracts
+        self.backend, backend_class = choose_backend(backend, full.ring.buffer, max(ledger.sizes))
+        self._backend = backend_class(self.page_size, full.ring, swa.ring if swa else None, peers)
+        self._full = full
 
     @property
     def settle_count(self) -> int:
@@ -48,9 +61,16 @@ class Allocator(ABC):
         """Return the exact number of free slots in the full pool. This may settle."""
         return self.available_size()
 
-    @abstractmethod
+    def warm_up(self) -> None:
+        """Compile the back end's kernels now, so that no later call has to. Changes nothing."""
+        self._backend.warm_up()
+
     def alloc(self, n: int) -> Tensor | None:
         """Allocate `n` slots, a whole number of pages."""
+        if type(n) is not int or n < 0 or n % self.page_size:
+            n = as_whole_pages("n", n, self.page_size)
+        starts = self._take(n // self.page_size)
+        return starts and self._backend.fill(*starts, n)
 
     def alloc_extend(
         self,
@@ -71,13 +91,16 @@ class Allocator(ABC):
             last_loc,
             extend_num_tokens,
         )
-        return self._allocate(plan, last_loc)
+        starts = self._take(plan.page_count)
+        return starts and self._backend.extend(*starts, plan)
 
     def alloc_decode(
         self, seq_lens: Tensor, seq_lens_cpu: Tensor, last_loc: Tensor
     ) -> Tensor | None:
         """Allocate one slot a request. `seq_lens` counts the new token."""
-        return self._allocate(DecodePlan(self._ledger, seq_lens, seq_lens_cpu, last_loc), last_loc)
+        plan = DecodePlan(self._ledger, seq_lens, seq_lens_cpu, last_loc)
+        starts = self._take(plan.page_count)
+        return starts and self._backend.decode(*starts, plan)
 
     def free(self, x: Tensor) -> None:
         """Release every page that `x` names, in any order, and their peers."""
@@ -89,11 +112,11 @@ class Allocator(ABC):
 
     def free_segment(self, x: Tensor, *, start_pos: int) -> None:
         """As `free`, for a stretch of one row that starts on a page boundary."""
-        self._free_segments(((x, start_pos),), full=True, swa=True)
+        self._free_segment(x, start_pos, full=True, swa=True)
 
     def free_full_segment(self, x: Tensor, *, start_pos: int) -> None:
         """As `free_full`, for a stretch of one row that starts on a page boundary."""
-        self._free_segments(((x, start_pos),), full=True, swa=False)
+        self._free_segment(x, start_pos, full=True, swa=False)
 
     def free_segments(self, segments: Iterable[tuple[Tensor, int]]) -> None:
         """As `free_segment`, for ascending `(x, start_pos)` pairs that share no page."""
@@ -120,26 +143,31 @@ class Allocator(ABC):
         """Return to the initial state, closing any open group."""
 
     def _free_slots(self, x: Tensor, *, full: bool, swa: bool) -> None:
-        if not vector_length("x", x, self.device):
+        if not (length := vector_length("x", x, self.device)):
             return
         if self.page_size == 1:
             # No repeats are allowed, so the length is the page count.
-            self._release_runs([x], full=full, swa=swa)
+            self._release_runs([x], length, full, swa)
         else:
             self._release_set(x, full=full, swa=swa)
+
+    def _free_segment(self, x: Tensor, start_pos: int, *, full: bool, swa: bool) -> None:
+        if length := segment_length(x, start_pos, self.page_size, self.device):
+            self._release_runs([x], -(-length // self.page_size), full, swa)
 
     def _free_segments(
         self, segments: Iterable[tuple[Tensor, int]], *, full: bool, swa: bool
     ) -> None:
-        if runs := segment_runs(segments, self.page_size, self.device):
-            self._release_runs(runs, full=full, swa=swa)
+        runs, page_count = segment_runs(segments, self.page_size, self.device)
+        if runs:
+            self._release_runs(runs, page_count, full, swa)
 
     @abstractmethod
-    def _allocate(self, plan: Plan, last_loc: Tensor) -> Tensor | None:
-        """Carry out `plan`, or change nothing."""
+    def _take(self, page_count: int) -> tuple[int, int] | None:
+        """Take that many pages of each pool and return their places, or change nothing."""
 
     @abstractmethod
-    def _release_runs(self, runs: list[Tensor], *, full: bool, swa: bool) -> None:
+    def _release_runs(self, runs: list[Tensor], page_count: int, full: bool, swa: bool) -> None:
         """Release the given sides of `runs`, each of which fills its pages in order."""
 
     @abstractmethod

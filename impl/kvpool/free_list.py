@@ -5,16 +5,18 @@ from torch import Tensor
 
 from kvpool.debug import compare_pages
 from kvpool.holdings import Holdings
+from kvpool.pages import pages_of
 from kvpool.ring import PageRing
 
 
 class FreeList:
     """Two queues, so that a count that only the device knows never holds up the other pages.
 
-    counted:  | free | pending |     frees whose page count follows from their length
-    sifted:   | free | unsettled |   set-shaped frees at page sizes above 1
+    ring:     | free | pending |     each page's first slot, for frees whose length gives the count
+    sifted:   | free | unsettled |   page numbers, for set-shaped frees at page sizes above 1
 
     Where the unsettled pages end is in `sifted_end`, a one-element tensor on the device.
+    Allocations read the ring alone, and the sifted pages move there once it runs short.
     """
 
     def __init__(
@@ -31,9 +33,10 @@ class FreeList:
         self.deferring = False
         self.unsettled = False
         self._page_count = page_count
+        self._page_size = page_size
         self._device = device
         self._debug = debug
-        self._counted = PageRing(page_count, device)
+        self.ring = PageRing(page_count, device)
         # One spare entry takes the zeros that sifting discards. The others let an unchecked
         # double free show as a duplicate, where it would wrap around and empty the queue.
         self._sifted = PageRing(2 * page_count + 1 if page_size > 1 else 1, device)
@@ -45,9 +48,11 @@ class FreeList:
 
     def reset(self) -> None:
         """Make every page free."""
-        self._counted.head = self._sifted.head = self._sifted.count = 0
-        every_page = torch.arange(1, self._page_count + 1, device=self._device)
-        self._counted.count = self._counted.write(0, every_page)
+        self.ring.head = self._sifted.head = self._sifted.count = 0
+        page_size, page_count = self._page_size, self._page_count
+        end = (page_count + 1) * page_size
+        self.ring.write(0, page_count, torch.arange(page_size, end, page_size, device=self._device))
+        self.ring.count = page_count
         self._sifted_end.fill_(0)
         self.unsettled = False
         self._pending_count = 0
@@ -57,32 +62,29 @@ class FreeList:
 
     def known_count(self) -> int:
         """Return how many pages are free for sure: all of them, unless `unsettled`."""
-        return self._counted.count + self._sifted.count
+        return self.ring.count + self._sifted.count
 
-    def take(self, page_count: int) -> Tensor:
-        """Hand out pages known to be free. The result may be a view, good until the next free."""
-        counted = self._counted
-        if page_count <= counted.count:
-            pages = counted.pop(page_count)
-        elif not counted.count:
-            pages = self._sifted.pop(page_count)
-        else:
-            rest = self._sifted.pop(page_count - counted.count)
-            pages = torch.cat((counted.pop(counted.count), rest))
+    def take(self, page_count: int) -> int:
+        """Hand out pages known to be free. Return where they lie in the ring, until a free."""
+        ring = self.ring
+        if page_count > ring.count:
+            self._move_sifted_to_ring()
+        start = ring.pop(page_count)
         if self.holdings is not None:
-            self.holdings.mark_held(pages)
-        return pages
+            self.holdings.mark_held(pages_of(ring.read(start, page_count), self._page_size))
+        return start
 
-    def release(self, pages: Tensor) -> None:
-        """Take back distinct pages."""
-        if self.holdings is not None:
-            self.holdings.mark_released(pages)
-        counted = self._counted
-        page_count = counted.write(counted.count + self._pending_count, pages)
+    def expect(self, page_count: int) -> int:
+        """Count that many distinct pages as taken back. Return where in the ring to write them."""
+        ring = self.ring
+        used = ring.count + self._pending_count
+        if used + page_count > ring.capacity:
+            ring.grow(used, used + page_count)
         if self.deferring:
             self._pending_count += page_count
         else:
-            counted.count += page_count
+            ring.count += page_count
+        return (ring.head + used) % ring.capacity
 
     def release_set(self, pages: Tensor) -> None:
         """Take back pages given with repeats and zeros, in a tensor that may be kept."""
@@ -96,7 +98,7 @@ class FreeList:
 
     def release_pending(self) -> bool:
         """Make the pending pages free. Return whether that moved `sifted_end`."""
-        self._counted.count += self._pending_count
+        self.ring.count += self._pending_count
         self._pending_count = 0
         if not self._pending_sets:
             return False
@@ -113,12 +115,24 @@ class FreeList:
 
     def page_ids(self) -> list[int]:
         """Read every free page from the device, unsettled ones too, changing nothing."""
-        parts = self._counted.front(self._counted.count)
-        if self.unsettled:
-            parts += self._sifted.front(self._sifted_count(self._sifted_end.tolist()[0]))
-        elif self._sifted.count:
-            parts += self._sifted.front(self._sifted.count)
-        return [page for part in parts for page in part.tolist()]
+        ring, sifted, page_size = self.ring, self._sifted, self._page_size
+        heads = [head for part in ring.parts(ring.head, ring.count) for head in part.tolist()]
+        pages = heads if page_size == 1 else [head // page_size for head in heads]
+        count = self._sifted_count(self._sifted_end.tolist()[0]) if self.unsettled else sifted.count
+        for part in sifted.parts(sifted.head, count) if count else ():
+            pages += part.tolist()
+        return pages
+
+    def _move_sifted_to_ring(self) -> None:
+        """To its front, since pending pages follow its free ones."""
+        ring, count = self.ring, self._sifted.count
+        used = ring.count + self._pending_count
+        if used + count > ring.capacity:
+            ring.grow(used, used + count)
+        ring.head = (ring.head - count) % ring.capacity
+        ring.count += count
+        pages = self._sifted.read(self._sifted.pop(count), count)
+        ring.write(ring.head, count, pages * self._page_size)
 
     def _sifted_count(self, sifted_end: int) -> int:
         return (sifted_end - self._sifted.head) % self._sifted.capacity

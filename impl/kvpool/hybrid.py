@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from kvpool.arguments import as_whole_pages, check_same_length, vector_length
+from kvpool.arguments import check_same_length, vector_length
+from kvpool.backends import BackendName
 from kvpool.base import Allocator
 from kvpool.contracts import CheckLevel
 from kvpool.hybrid_audit import audit_runs, audit_set
 from kvpool.ledger import Ledger
-from kvpool.pages import page_heads, pages_of, slots_of, without_most_repeats
+from kvpool.pages import pages_of, without_most_repeats
 from kvpool.peers import PeerTable, translate
-from kvpool.plans import ExtendPlan, Plan, leading_slots
+from kvpool.plans import ExtendPlan
 from kvpool.pool import PoolAllocator
 
 
@@ -26,16 +27,16 @@ class HybridAllocator(Allocator):
         *,
         check_level: CheckLevel | None = None,
         debug: bool = False,
+        backend: BackendName | None = None,
     ) -> None:
         ledger = Ledger({"size": size, "size_swa": size_swa}, page_size, device, check_level, debug)
-        super().__init__(ledger)
         self.size, self.size_swa = ledger.sizes
-        self.full_attn_allocator = PoolAllocator._inside(ledger, 0)
-        self.swa_attn_allocator = PoolAllocator._inside(ledger, 1)
-        self._full, self._swa = ledger.free_lists
-        self._peers = PeerTable(self.size, self.page_size, self.device)
+        full, self._swa = ledger.free_lists
+        self._peers = PeerTable(self.size, ledger.page_size, ledger.device)
         self._mapping = self._peers.entries
-        self._audited = debug or self.contracts.level != "off"
+        super().__init__(ledger, backend, full, self._swa, self._peers)
+        self.full_attn_allocator = PoolAllocator._inside(ledger, 0, self.backend)
+        self.swa_attn_allocator = PoolAllocator._inside(ledger, 1, self.backend)
 
     @property
     def full_to_swa_index_mapping(self) -> Tensor:
@@ -55,18 +56,6 @@ class HybridAllocator(Allocator):
     def translate_loc_from_full_to_swa(self, x: Tensor) -> Tensor:
         """Return the peer of each slot: 0 for none, and -1 for -1."""
         return translate(self._mapping, x, self.device)
-
-    def alloc(self, n: int) -> Tensor | None:
-        ledger, page_size = self._ledger, self.page_size
-        page_count = as_whole_pages("n", n, page_size) // page_size
-        if not ledger.can_supply((self._full, page_count), (self._swa, page_count)):
-            return None
-        slots = slots_of(self._full.take(page_count), ledger.offsets, page_size)
-        peers = self._swa.take(page_count)
-        if page_size > 1:
-            peers = slots_of(peers, ledger.offsets, page_size)
-        self._mapping.index_copy_(0, slots, peers)
-        return slots
 
     def alloc_extend_swa_tail(
         self,
@@ -93,14 +82,8 @@ class HybridAllocator(Allocator):
         swa_page_count = -(-tail_length // self.page_size)
         if not ledger.can_supply((self._full, plan.page_count), (self._swa, swa_page_count)):
             return None
-        pages = self._full.take(plan.page_count)
-        slots = plan.place(pages, last_loc)
-        # A peer leaked by a full-only free must not come back as the head's.
-        self._peers.clear_pages(pages)
-        if tail_length:
-            peers = leading_slots(self._swa.take(swa_page_count), tail_length, ledger)
-            self._mapping.index_copy_(0, slots[-tail_length:], peers)
-        return slots
+        starts = self._full.take(plan.page_count), self._swa.take(swa_page_count)
+        return self._backend.fill(*starts, plan.token_count, plan.token_count - tail_length)
 
     def free_swa(self, x: Tensor) -> None:
         """Release the peers of every page that `x` names. The full slots stay held."""
@@ -111,12 +94,12 @@ class HybridAllocator(Allocator):
 
     def free_swa_segment(self, x: Tensor, *, start_pos: int) -> None:
         """As `free_swa`, for a stretch of one row that starts on a page boundary."""
-        self._free_segments(((x, start_pos),), full=False, swa=True)
+        self._free_segment(x, start_pos, full=False, swa=True)
 
     def set_full_to_swa_mapping(self, full: Tensor, swa: Tensor) -> None:
         """Make each of `swa` the peer of the matching slot of `full`. Frees nothing."""
         check_same_length(self.device, vector_length("full", full, self.device), "full", swa=swa)
-        self._mapping.index_copy_(0, full.long(), swa.long())
+        self._mapping.scatter_(0, full.long(), swa.long())
 
     def clear_full_to_swa_mapping(self, full: Tensor) -> None:
         """Set the entries of exactly these slots to 0. Frees nothing."""
@@ -129,34 +112,26 @@ class HybridAllocator(Allocator):
         self._peers.reset()
         self._ledger.close_group()
 
-    def _allocate(self, plan: Plan, last_loc: Tensor) -> Tensor | None:
-        page_count = plan.page_count
-        if not self._ledger.can_supply((self._full, page_count), (self._swa, page_count)):
-            return None
-        last_peers = self._mapping[last_loc] if plan.reads_last_loc else last_loc
-        slots = plan.place(self._full.take(page_count), last_loc)
-        self._mapping.index_copy_(0, slots, plan.place(self._swa.take(page_count), last_peers))
-        return slots
+    def _take(self, page_count: int) -> tuple[int, int] | None:
+        full, swa = self._full, self._swa
+        is_plenty = page_count <= full.ring.count and page_count <= swa.ring.count
+        if is_plenty or self._ledger.can_supply((full, page_count), (swa, page_count)):
+            return full.take(page_count), swa.take(page_count)
+        return None
 
-    def _release_runs(self, runs: list[Tensor], *, full: bool, swa: bool) -> None:
-        page_size = self.page_size
-        heads = page_heads(runs, page_size)
-        pages = pages_of(heads, page_size)
-        swa_pages = pages_of(self._mapping.index_select(0, heads), page_size) if swa else None
-        if self._audited:
-            audit_runs(self._ledger, self._peers, runs, pages, swa_pages)
-        if swa_pages is not None:
-            self._peers.clear_pages(pages)
-            self._swa.release(swa_pages)
-        if full:
-            self._full.release(pages)
+    def _release_runs(self, runs: list[Tensor], page_count: int, full: bool, swa: bool) -> None:
+        if self._ledger.audited:
+            audit_runs(self._ledger, self._peers, runs, full, swa)
+        end = self._full.expect(page_count) if full else None
+        swa_end = self._swa.expect(page_count) if swa else None
+        self._backend.release(runs, page_count, end, swa_end)
 
     def _release_set(self, x: Tensor, *, full: bool, swa: bool) -> None:
         pages = pages_of(x, self.page_size)
-        if not self._audited:  # The audit wants one verdict for each slot named.
+        if not self._ledger.audited:  # The audit wants one verdict for each slot named.
             pages = without_most_repeats(pages, self.size // self.page_size)
         swa_pages = self._peers.peer_pages(pages) if swa else None
-        if self._audited:
+        if self._ledger.audited:
             audit_set(self._ledger, self._peers, pages, swa_pages)
         if swa_pages is not None:
             self._peers.clear_pages(pages)

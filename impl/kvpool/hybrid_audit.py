@@ -11,15 +11,18 @@ from torch import Tensor
 from kvpool.contracts import PAGE_HELD, PEER_MAPPED, PEER_RELEASED
 from kvpool.debug import compare_pages, require_equal_offsets
 from kvpool.ledger import Ledger
-from kvpool.pages import join, pages_of, spread_over_slots
+from kvpool.pages import join, page_heads, pages_of, spread_over_slots
 from kvpool.peers import PeerTable
 
 
 def audit_runs(
-    ledger: Ledger, peers: PeerTable, runs: list[Tensor], pages: Tensor, swa_pages: Tensor | None
+    ledger: Ledger, peers: PeerTable, runs: list[Tensor], frees_full: bool, frees_swa: bool
 ) -> None:
-    """Verify a free by length. `pages` and `swa_pages` have one element a page."""
+    """Verify a free by length, and then note that its pages are no longer held."""
     page_size = ledger.page_size
+    heads = page_heads(runs, page_size)
+    pages = pages_of(heads, page_size)
+    swa_pages = pages_of(peers.entries.index_select(0, heads), page_size) if frees_swa else None
     full, swa = (free_list.holdings for free_list in ledger.free_lists)
     if full is not None and swa is not None:
         held = full.may_free_once(pages)
@@ -39,6 +42,10 @@ def audit_runs(
             rows = peers.rows(pages)
             require_equal_offsets(rows, pages)
             compare_pages("the SWA side of a free by length", swa_pages, pages_of(rows, page_size))
+    if full is not None and frees_full:
+        full.mark_released(pages)
+    if swa is not None and swa_pages is not None:
+        swa.mark_released(swa_pages)
 
 
 def audit_set(ledger: Ledger, peers: PeerTable, pages: Tensor, swa_pages: Tensor | None) -> None:

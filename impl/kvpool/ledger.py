@@ -30,7 +30,7 @@ class Ledger:
             raise TypeError(f"debug must be a bool, not {type(debug).__name__}")
         self.debug = debug
         self.contracts = Contracts(resolve_level(check_level), self.device)
-        self.offsets = torch.arange(self.page_size, device=self.device)
+        self.audited = debug or self.contracts.level != "off"
         self.settle_count = 0
         self.in_group = False
         # One tensor for all pools, so that one copy and one wait settle them all.

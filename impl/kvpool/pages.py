@@ -21,13 +21,6 @@ def without_most_repeats(pages: Tensor, page_count: int) -> Tensor:
     return pages.new_zeros(page_count + 1).scatter_(0, pages, pages)
 
 
-def slots_of(pages: Tensor, offsets: Tensor, page_size: int) -> Tensor:
-    """Return every slot of `pages` in a new tensor. `offsets` is 0 to page_size - 1."""
-    if page_size == 1:
-        return pages.clone()
-    return torch.add(offsets, pages.unsqueeze(1), alpha=page_size).view(-1)
-
-
 def join(parts: list[Tensor]) -> Tensor:
     """Concatenate, with no copy if there is one part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -35,7 +28,9 @@ def join(parts: list[Tensor]) -> Tensor:
 
 def page_heads(runs: list[Tensor], page_size: int) -> Tensor:
     """Return the first slot of each page of `runs`."""
-    return join(runs if page_size == 1 else [run[::page_size] for run in runs])
+    if len(runs) == 1:
+        return runs[0] if page_size == 1 else runs[0][::page_size]
+    return torch.cat(runs if page_size == 1 else [run[::page_size] for run in runs])
 
 
 def spread_over_slots(per_page: Tensor, runs: list[Tensor], page_size: int) -> Tensor:

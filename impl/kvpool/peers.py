@@ -10,9 +10,8 @@ from kvpool.pages import pages_of
 def translate(mapping: Tensor, x: Tensor, device: torch.device) -> Tensor:
     """Look up slots of any shape. Slot -1, "no previous slot", reads the last entry."""
     if not check_indices("x", x, device).ndim:
-        # Indexing would read it on the host, and return a view of the mapping.
         raise ValueError("x must have at least 1 dimension, not 0")
-    return mapping[x]
+    return mapping.take(x.long())
 
 
 class PeerTable:
@@ -23,14 +22,18 @@ class PeerTable:
         self.entries[-1:].fill_(-1)
         self._page_size = page_size
         self._rows = self.entries[:-1].view(-1, page_size)
-        # Filling is quicker in one dimension.
-        self._by_page = self.entries if page_size == 1 else self._rows
+        # Row n is the page_size entries from slot n on. Filling is quicker in one dimension.
+        self._by_head = self.entries if page_size == 1 else self.entries.unfold(0, page_size, 1)
 
     def reset(self) -> None:
         self._rows.fill_(0)
 
     def clear_pages(self, pages: Tensor) -> None:
-        self._by_page.index_fill_(0, pages, 0)
+        self._rows.index_fill_(0, pages, 0)
+
+    def clear_pages_at(self, heads: Tensor) -> None:
+        """As `clear_pages`, given each page's first slot."""
+        self._by_head.index_fill_(0, heads, 0)
 
     def rows(self, pages: Tensor) -> Tensor:
         """Return a copy of the entries of `pages`, one row a page."""

@@ -5,13 +5,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from kvpool.arguments import as_whole_pages
+from kvpool.backends import BackendName
 from kvpool.base import Allocator
 from kvpool.contracts import PAGE_HELD, CheckLevel
 from kvpool.debug import compare_pages
 from kvpool.ledger import Ledger
-from kvpool.pages import join, page_heads, pages_of, slots_of, spread_over_slots
-from kvpool.plans import Plan
+from kvpool.pages import join, page_heads, pages_of, spread_over_slots
 
 
 class PoolAllocator(Allocator):
@@ -25,56 +24,56 @@ class PoolAllocator(Allocator):
         *,
         check_level: CheckLevel | None = None,
         debug: bool = False,
+        backend: BackendName | None = None,
     ) -> None:
-        self._attach(Ledger({"size": size}, page_size, device, check_level, debug), 0)
+        self._attach(Ledger({"size": size}, page_size, device, check_level, debug), 0, backend)
 
     @classmethod
-    def _inside(cls, ledger: Ledger, index: int) -> Self:
+    def _inside(cls, ledger: Ledger, index: int, backend: BackendName) -> Self:
         """Return one pool of a larger allocator, sharing its group, settle and contracts."""
         pool = cls.__new__(cls)
-        pool._attach(ledger, index)
+        pool._attach(ledger, index, backend)
         return pool
 
-    def _attach(self, ledger: Ledger, index: int) -> None:
-        Allocator.__init__(self, ledger)
+    def _attach(self, ledger: Ledger, index: int, backend: BackendName | None) -> None:
+        Allocator.__init__(self, ledger, backend, ledger.free_lists[index])
         self.size = ledger.sizes[index]
-        self._free_list = ledger.free_lists[index]
 
     def available_size(self) -> int:
-        return self._ledger.exact_slot_count(self._free_list)
+        return self._ledger.exact_slot_count(self._full)
 
     def list_free_pages(self) -> list[int]:
         """Return every free page, for inspection. It reads the device, but does not settle."""
-        return self._free_list.page_ids()
-
-    def alloc(self, n: int) -> Tensor | None:
-        page_count = as_whole_pages("n", n, self.page_size) // self.page_size
-        if not self._ledger.can_supply((self._free_list, page_count)):
-            return None
-        return slots_of(self._free_list.take(page_count), self._ledger.offsets, self.page_size)
+        return self._full.page_ids()
 
     def clear(self) -> None:
-        self._free_list.reset()
+        self._full.reset()
         self._ledger.close_group()
 
-    def _allocate(self, plan: Plan, last_loc: Tensor) -> Tensor | None:
-        if not self._ledger.can_supply((self._free_list, plan.page_count)):
+    def _take(self, page_count: int) -> tuple[int, int] | None:
+        if not self._ledger.can_supply((self._full, page_count)):
             return None
-        return plan.place(self._free_list.take(plan.page_count), last_loc)
+        return self._full.take(page_count), 0
 
-    def _release_runs(self, runs: list[Tensor], *, full: bool, swa: bool) -> None:
-        page_size = self.page_size
+    def _release_runs(self, runs: list[Tensor], page_count: int, full: bool, swa: bool) -> None:
+        if self._ledger.audited:
+            self._audit_runs(runs)
+        self._backend.release(runs, page_count, self._full.expect(page_count), None)
+
+    def _audit_runs(self, runs: list[Tensor]) -> None:
+        page_size, holdings = self.page_size, self._full.holdings
         pages = pages_of(page_heads(runs, page_size), page_size)
-        if (holdings := self._free_list.holdings) is not None:
+        if holdings is not None:
             held = holdings.may_free_once(pages)
             self.contracts.check(PAGE_HELD, spread_over_slots(held, runs, page_size))
         if self._ledger.debug:
             compare_pages("a free by length", pages, pages_of(join(runs), page_size))
-        self._free_list.release(pages)
+        if holdings is not None:
+            holdings.mark_released(pages)
 
     def _release_set(self, x: Tensor, *, full: bool, swa: bool) -> None:
         pages = pages_of(x, self.page_size)
-        if (holdings := self._free_list.holdings) is not None:
+        if (holdings := self._full.holdings) is not None:
             self.contracts.check(PAGE_HELD, holdings.may_free_in_set(pages))
-        self._free_list.release_set(pages)
+        self._full.release_set(pages)
         self._ledger.send_counts()

@@ -5,6 +5,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from kvpool.backends import BackendName
 from kvpool.contracts import CheckLevel
 from kvpool.ledger import Ledger
 from kvpool.peers import translate
@@ -21,11 +22,13 @@ class PureSWAAllocator(PoolAllocator):
         *,
         check_level: CheckLevel | None = None,
         debug: bool = False,
+        backend: BackendName | None = None,
     ) -> None:
         ledger = Ledger({"size_swa": size_swa}, 1, device, check_level, debug)
-        self._attach(ledger, 0)
+        self._attach(ledger, 0, backend)
         self.size_swa = self.size
-        self.full_attn_allocator = self.swa_attn_allocator = PoolAllocator._inside(ledger, 0)
+        pool = PoolAllocator._inside(ledger, 0, self.backend)
+        self.full_attn_allocator = self.swa_attn_allocator = pool
         self._mapping = torch.arange(self.size + 2, device=self.device)
         self._mapping[-1:].fill_(-1)
 
@@ -52,7 +55,7 @@ class PureSWAAllocator(PoolAllocator):
 
     def free_swa_segment(self, x: Tensor, *, start_pos: int) -> None:
         """The same as `free_segment`."""
-        self._free_segments(((x, start_pos),), full=False, swa=True)
+        self._free_segment(x, start_pos, full=False, swa=True)
 
     def alloc_extend_swa_tail(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(
@@ -65,6 +68,6 @@ class PureSWAAllocator(PoolAllocator):
     def clear_full_to_swa_mapping(self, full: Tensor) -> NoReturn:
         raise NotImplementedError("PureSWAAllocator has an identity mapping that cannot be edited")
 
-    def _release_runs(self, runs: list[Tensor], *, full: bool, swa: bool) -> None:
+    def _release_runs(self, runs: list[Tensor], page_count: int, full: bool, swa: bool) -> None:
         if swa:
-            super()._release_runs(runs, full=full, swa=swa)
+            super()._release_runs(runs, page_count, full, swa)

@@ -1,50 +1,59 @@
-"""A queue of page numbers in one device buffer, updated in place."""
+"""A queue of pages in one device buffer, updated in place."""
 
 import torch
 from torch import Tensor
 
-from kvpool.pages import join
-
 
 class PageRing:
-    """`count` pages from `head` on, wrapping around. Both numbers live on the host."""
+    """`count` entries from `head` on, wrapping around. Both numbers live on the host."""
+
+    head: int
+    capacity: int
 
     def __init__(self, capacity: int, device: torch.device) -> None:
-        self.buffer = torch.zeros(capacity, dtype=torch.int64, device=device)
-        self.capacity = capacity
-        self.head = 0
+        self._adopt(torch.zeros(capacity, dtype=torch.int64, device=device))
         self.count = 0
 
-    def front(self, page_count: int) -> list[Tensor]:
-        """Return the first `page_count` entries as one view, or as two where they wrap."""
-        end = self.head + page_count
+    def parts(self, start: int, count: int) -> list[Tensor]:
+        """Return those entries as one view, or as two where they wrap."""
+        end = start + count
         if end <= self.capacity:
-            return [self.buffer[self.head : end]]
-        return [self.buffer[self.head :], self.buffer[: end - self.capacity]]
+            return [self.buffer[start:end]]
+        return [self.buffer[start:], self.buffer[: end - self.capacity]]
 
-    def pop(self, page_count: int) -> Tensor:
-        """Remove pages from the front. The result may be a view, good until the next write."""
-        pages = join(self.front(page_count))
-        self.head = (self.head + page_count) % self.capacity
-        self.count -= page_count
-        return pages
+    def read(self, start: int, count: int) -> Tensor:
+        """The result may be a view, good until the next write."""
+        if start + count <= self.capacity:
+            return self.buffer[start : start + count]
+        return torch.cat(self.parts(start, count))
 
-    def write(self, position: int, pages: Tensor) -> int:
-        """Copy `pages` to `position` entries past the head. Return how many; `count` stays."""
-        page_count = pages.shape[0]
-        if position + page_count > self.capacity:
-            self._grow(position, position + page_count)
-        start = (self.head + position) % self.capacity
+    def read_column(self, start: int, count: int) -> Tensor:
+        """As `read`, with shape (count, 1)."""
+        if start + count <= self.capacity:
+            return self._column[start : start + count]
+        return self.read(start, count).unsqueeze(1)
+
+    def write(self, start: int, count: int, entries: Tensor) -> None:
         room = self.capacity - start
-        if page_count <= room:
-            self.buffer[start : start + page_count].copy_(pages)
+        if count <= room:
+            self.buffer[start : start + count] = entries
         else:
-            self.buffer[start:].copy_(pages[:room])
-            self.buffer[: page_count - room].copy_(pages[room:])
-        return page_count
+            self.buffer[start:] = entries[:room]
+            self.buffer[: count - room] = entries[room:]
 
-    def _grow(self, used: int, capacity: int) -> None:
-        # Only an unchecked double free gets here. Overwriting would hide it behind a leak.
-        self.buffer = torch.cat([*self.front(used), self.buffer.new_zeros(capacity - used)])
-        self.capacity = capacity
+    def pop(self, count: int) -> int:
+        """Remove entries from the front. Return where they start."""
+        start = self.head
+        self.head = (start + count) % self.capacity
+        self.count -= count
+        return start
+
+    def grow(self, used: int, capacity: int) -> None:
+        """Only an unchecked double free needs this. Overwriting would hide it behind a leak."""
+        spare = self.buffer.new_zeros(capacity - used)
+        self._adopt(torch.cat([*self.parts(self.head, used), spare]))
+
+    def _adopt(self, buffer: Tensor) -> None:
+        self.buffer, self._column = buffer, buffer.unsqueeze(1)
+        self.capacity = buffer.shape[0]
         self.head = 0

@@ -5,7 +5,9 @@ from kvcheck.selftest.planting import Edit, Fault, fault
 
 _RELEASE_SET = "hybrid:HybridAllocator._release_set"
 _RELEASE_RUNS = "hybrid:HybridAllocator._release_runs"
-_TAIL = "hybrid:HybridAllocator.alloc_extend_swa_tail"
+_TAKE = "hybrid:HybridAllocator._take"
+_FILL = "backends.eager:TorchBackend.fill"
+_RELEASE = "backends.eager:TorchBackend.release"
 _SIFT = "free_list:FreeList._sift"
 
 
@@ -16,18 +18,18 @@ def _deferring(name: str, condition: str, slots: str) -> Fault:
         kinds.LATE,
         Edit(
             _RELEASE_RUNS,
-            "page_size = self.page_size",
+            "if self._ledger.audited:",
             f"if self._ledger.in_group and {condition}:\n"
-            f"    noted = [{slots} for run in runs], full, swa\n"
+            f"    noted = [{slots} for run in runs], page_count, full, swa\n"
             "    return vars(self).setdefault('noted', []).append(noted)\n"
-            "page_size = self.page_size",
+            "if self._ledger.audited:",
         ),
         Edit(
             "base:Allocator.free_group_end",
             "self._ledger.close_group()",
             "self._ledger.close_group()\n"
-            "for runs, full, swa in vars(self).pop('noted', ()):\n"
-            "    self._release_runs(runs, full=full, swa=swa)",
+            "for noted in vars(self).pop('noted', ()):\n"
+            "    self._release_runs(*noted)",
         ),
         Edit(
             "hybrid:HybridAllocator.clear",
@@ -46,11 +48,9 @@ FAULTS = [
     fault(
         "tail-keeps-the-heads-old-peers",
         kinds.PEER,
-        Edit(_TAIL, "self._peers.clear_pages(pages)", "pass"),
+        Edit(_FILL, "self._peers.clear_pages_at(", "("),
         Edit(
-            _RELEASE_RUNS,
-            "self._peers.clear_pages(pages)",
-            "full or self._peers.clear_pages(pages)",
+            _RELEASE, "self._peers.clear_pages_at(", "end is None and self._peers.clear_pages_at("
         ),
     ),
     fault(
@@ -84,7 +84,12 @@ FAULTS = [
     fault(
         "segment-drops-its-partial-page",
         kinds.BOUNDARY,
-        Edit("pages:page_heads", "run[::page_size]", "run[page_size - 1 :: page_size]"),
+        Edit(
+            "base:Allocator._free_segment",
+            "-(-length // self.page_size)",
+            "length // self.page_size",
+        ),
+        Edit("base:Allocator._free_segment", "[x]", "[x[: length - length % self.page_size]]"),
     ),
     fault(
         "decode-opens-a-page-one-token-early",
@@ -118,22 +123,18 @@ FAULTS = [
     fault(
         "result-is-a-view-of-the-free-list",
         kinds.NEEDED,
-        Edit("pages:slots_of", "pages.clone()", "pages"),
+        Edit(_FILL, "narrow_copy", "narrow"),
     ),
     fault(
         "launch-before-the-capacity-check",
         kinds.REFUSAL,
-        Edit(
-            "hybrid:HybridAllocator._allocate",
-            "page_count = plan.page_count",
-            "page_count = plan.page_count\nself._mapping[last_loc]",
-        ),
+        Edit("base:Allocator.alloc_extend", "starts = self", "last_loc.add(1)\nstarts = self"),
     ),
     fault(
         "refusal-keeps-the-other-pools-pages",
         kinds.REFUSAL,
         Edit(
-            "hybrid:HybridAllocator._allocate",
+            _TAKE,
             "return None",
             "if self._ledger.can_supply((self._full, page_count)):\n"
             "    self._full.take(page_count)\n"
@@ -144,6 +145,7 @@ FAULTS = [
         "exact-fit-refused",
         kinds.PROGRESS,
         Edit("ledger:Ledger.can_supply", "page_count > free_list", "page_count >= free_list"),
+        Edit(_TAKE, "if is_plenty or ", "if "),
     ),
     fault(
         "refusal-without-settling",
@@ -162,12 +164,14 @@ FAULTS = [
     fault(
         "filter-put-back",
         kinds.WAIT,
-        Edit(_RELEASE_RUNS, "release(swa_pages)", "release(swa_pages[swa_pages > 0])"),
+        Edit(_RELEASE, "heads.long()", "heads.long()[self._mapping[heads] > 0]"),
     ),
     fault(
         "unique-put-back",
         kinds.WAIT,
-        Edit(_RELEASE_SET, "self._full.release_set(pages)", "self._full.release(pages.unique())"),
+        Edit(
+            _RELEASE_SET, "self._full.release_set(pages)", "self._full.release_set(pages.unique())"
+        ),
     ),
     fault(
         "zero-assigned-through-an-index",
@@ -195,7 +199,7 @@ CONTRACT_FAULTS = [
     fault(
         "second-free-goes-unreported",
         kinds.BLIND,
-        Edit("free_list:FreeList.release", "self.holdings.mark_released(pages)", "pass"),
+        Edit("hybrid_audit:audit_runs", "full.mark_released(pages)", "pass"),
     ),
     fault(
         "missing-peer-goes-unreported",

@@ -19,7 +19,8 @@ from kvcheck.selftest.planting import Fault, plant
 from kvcheck.syntax import suggestion
 from kvcheck.worker import Worker
 
-_OFF, _STRICT = (("contracts", "off"),), (("contracts", "strict"),)
+# Some of the edits are to the torch back end.
+_OFF, _STRICT = ((("contracts", level), ("backend", "torch")) for level in ("off", "strict"))
 CATALOGUE = {
     fault.name: (fault, selection)
     for faults, selection in (

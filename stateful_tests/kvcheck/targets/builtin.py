@@ -9,9 +9,11 @@ from kvcheck.configuration import Configuration, Setup
 from kvcheck.targets import builtin_fingerprints
 from kvcheck.targets.base import BOOLEAN, Target
 from kvcheck.targets.builtin_cache import BuiltinCache
+from kvcheck.targets.builtin_kernels import has_triton, watch_kernels
 from kvoracle import Variant
 
 _LEVELS = ("off", "warn", "strict")
+_INTERPRETER_COST = 20.0
 
 
 class Builtin(Target):
@@ -19,6 +21,7 @@ class Builtin(Target):
     option_values = {  # noqa: RUF012
         "contracts": _LEVELS,
         "debug": BOOLEAN,
+        "backend": ("torch", "triton"),
         "cache": ("radix", "chunk"),
         "interval": ("1", "5", "128"),
     }
@@ -30,18 +33,25 @@ class Builtin(Target):
     def searched_options(
         self, layer: str, variant: Variant, page_size: int
     ) -> dict[str, tuple[str, ...]]:
-        if layer == "allocator":
-            return {"contracts": _LEVELS}
-        # The checker judges each of the cache's frees itself, so contracts would add nothing.
-        options = {"contracts": ("off",), "cache": ("radix", "chunk")}
-        return options if variant is Variant.SINGLE else options | {"interval": ("1", "5")}
+        options: dict[str, tuple[str, ...]] = {"contracts": _LEVELS}
+        if layer == "cache":
+            # The checker judges each of the cache's frees itself, so contracts would add nothing.
+            options = {"contracts": ("off",), "cache": ("radix", "chunk")}
+            if variant is not Variant.SINGLE:
+                options["interval"] = ("1", "5")
+        if self.device == "cuda" and has_triton():  # Interpreting is slow, so it is asked for.
+            options["backend"] = ("triton", "torch")
+        return options
 
     def checks_contracts(self, configuration: Configuration) -> bool:
         level = dict(configuration.options)["contracts"]
         return configuration.layer == "allocator" and level != "off"
 
     def step_cost(self, configuration: Configuration) -> float:
-        has_no_tree = dict(configuration.options).get("cache") == "chunk"
+        options = dict(configuration.options)
+        if options.get("backend") == "triton" and self.device == "cpu":
+            return _INTERPRETER_COST
+        has_no_tree = options.get("cache") == "chunk"
         return 3.0 if has_no_tree or self.checks_contracts(configuration) else 1.0
 
     def merging_ignores(self, layer: str) -> list[str]:
@@ -61,6 +71,9 @@ class Builtin(Target):
         page_size, level, debug = geometry.page_size, options["contracts"], options.get("debug")
         size, size_swa = geometry.pages * page_size, geometry.swa_pages * page_size
         common: dict[str, Any] = {"device": device, "check_level": level, "debug": debug == "true"}
+        common["backend"] = options.get("backend", "torch")
+        if common["backend"] == "triton":
+            watch_kernels()
         allocator: kvpool.HybridAllocator | kvpool.PoolAllocator | kvpool.PureSWAAllocator
         if geometry.variant is Variant.HYBRID:
             allocator = kvpool.HybridAllocator(size, size_swa, page_size, **common)

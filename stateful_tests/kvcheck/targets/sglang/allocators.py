@@ -11,6 +11,8 @@ from kvcheck.errors import CheckError
 from kvcheck.targets.sglang import kernels as kernel_launches
 from kvcheck.targets.sglang.loader import Release
 
+OWN, KVPOOL = "sglang", "kvpool"
+
 _FREE_LISTS = ("free_pages", "release_pages", "staged_pages")
 _PENDING_LISTS = ("free_group", "free_page_ids_group", "free_page_reps_group")
 
@@ -32,12 +34,15 @@ class _NoBuffers:
 class Allocators:
     """The allocators of one release. Make this outside the sync watch, and `build` inside it.
 
-    `device` is "cuda" for a real GPU, and "cpu" for one that the watch emulates.
+    `device` is "cuda" for a real GPU, and "cpu" for one that the watch emulates. A benchmark
+    gives the `placement` "cpu", to run with no watch and no GPU.
     """
 
-    def __init__(self, release: Release, device: str) -> None:
+    def __init__(self, release: Release, device: str, placement: str = "cuda") -> None:
         if device not in ("cpu", "cuda"):
             raise CheckError(f"unknown device {device!r}: choose cpu or cuda")
+        self.placement = placement
+        self._release = release
         self.kernel_modes = kernel_launches.modes(device)
         self._launcher = kernel_launches.launcher()
 
@@ -61,7 +66,14 @@ class Allocators:
         return self._launcher.kernel_names()
 
     def build(
-        self, variant: str, size: int, size_swa: int, page_size: int, need_sort: bool, kernels: str
+        self,
+        variant: str,
+        size: int,
+        size_swa: int,
+        page_size: int,
+        need_sort: bool,
+        kernels: str,
+        allocator: str = OWN,
     ) -> Any:
         """A new allocator on "cuda". From now on, every allocator's kernels run as `kernels`."""
         if variant not in self.variants:
@@ -72,13 +84,12 @@ class Allocators:
             raise CheckError(f"SGLang's pure-swa allocator needs page size 1, not {page_size}")
         self._launcher.mode = kernels
 
-        arguments: dict[str, Any] = {"dtype": torch.float16, "device": "cuda"}
+        arguments: dict[str, Any] = {"dtype": torch.float16, "device": self.placement}
         arguments["need_sort"] = need_sort
         arguments["kvcache"] = _NoBuffers() if variant == "single" else self._swa_storage()
         if variant == "hybrid":
-            built = _make(
-                self._hybrid, size=size, size_swa=size_swa, page_size=page_size, **arguments
-            )
+            hybrid = self._hybrid if allocator == OWN else self._drop_in()
+            built = _make(hybrid, size=size, size_swa=size_swa, page_size=page_size, **arguments)
         elif variant == "pure-swa":
             built = _make(self._pure_swa, size_swa=size_swa, page_size=page_size, **arguments)
         elif page_size == 1:
@@ -86,14 +97,27 @@ class Allocators:
         else:
             built = _make(self._paged, size=size, page_size=page_size, **arguments)
 
-        if not getattr(getattr(built, "full_attn_allocator", built), "use_triton_kernels", True):
+        pool = getattr(built, "full_attn_allocator", built)
+        if self.placement == "cuda" and not getattr(pool, "use_triton_kernels", True):
             raise CheckError("SGLang chose a platform without Triton kernels, instead of CUDA")
         return built
+
+    def why_no_drop_in(self, variant: str) -> str | None:
+        if not self._release.has_module("srt.mem_cache.kv.alloc.id_space"):
+            return "kvpool's drop-in is for SGLang 1.0.1"
+        return None if variant == "hybrid" else "kvpool's drop-in is a hybrid allocator"
+
+    def _drop_in(self) -> Any:
+        from kvpool.sglang import HybridTokenToKVPoolAllocator
+
+        return HybridTokenToKVPoolAllocator
 
 
 def free_pages(allocator: Any) -> list[int]:
     """Every free page of one pool, duplicates included and pending pages not."""
     state = vars(allocator)
+    if "list_free_pages" in state:  # The drop-in.
+        return list(allocator.list_free_pages())
     if not isinstance(state.get("free_pages"), torch.Tensor):
         raise CheckError(f"SGLang's {type(allocator).__name__} has no free_pages tensor")
     pages: list[int] = []

@@ -24,7 +24,7 @@ def modes(device: str) -> tuple[str, ...]:
             raise CheckError("SGLang's kernels need Triton on a GPU: pip install 'kvcheck[triton]'")
         return (COMPILED,)
     if third_party.has_triton():
-        from kvcheck.targets.sglang import interpreter
+        from kvcheck.targets import interpreter
 
         if interpreter.works():
             return (STAND_IN, INTERPRETED)
@@ -86,7 +86,7 @@ def _function_of(kernel: Any) -> Any:
 
 
 def _run_interpreted(function: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
-    from kvcheck.targets.sglang import interpreter
+    from kvcheck.targets import interpreter
 
     interpreter.launch(function, grid, *args, **kwargs)
 

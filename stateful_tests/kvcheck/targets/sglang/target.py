@@ -7,7 +7,7 @@ from kvcheck.cache.engine import CacheEngine
 from kvcheck.configuration import Configuration, Setup
 from kvcheck.targets.base import BOOLEAN, Target
 from kvcheck.targets.sglang import loader, source
-from kvcheck.targets.sglang.allocators import Allocators, fingerprint, free_pages
+from kvcheck.targets.sglang.allocators import KVPOOL, OWN, Allocators, fingerprint, free_pages
 from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.cache.layer import CacheLayer
 from kvoracle import Variant
@@ -31,6 +31,7 @@ class SGLang(Target):
             "need_sort": BOOLEAN,
             "kernels": self._kernel_modes,
             "cache": (catalog.UNIFIED, catalog.RADIX, catalog.CHUNK),
+            "allocator": (OWN, KVPOOL),
             "core": catalog.cores(self._release),
         }
 
@@ -44,10 +45,17 @@ class SGLang(Target):
         return None
 
     def why_options_unsupported(self, configuration: Configuration) -> str | None:
+        options, variant = dict(configuration.options), configuration.variant
+        if options.get("allocator") == KVPOOL:
+            if configuration.layer != "cache":
+                return "allocator=kvpool is for the cache layer; check kvpool alone as builtin"
+            if options.get("need_sort") == "true":
+                return "kvpool's drop-in does not sort its free pages"
+            if reason := self._allocators.why_no_drop_in(variant):
+                return reason
         if configuration.layer != "cache":
             return None
-        cache = dict(configuration.options)["cache"]
-        return self._caches.why_unsupported(configuration.variant, cache)
+        return self._caches.why_unsupported(variant, options["cache"])
 
     def searched_options(
         self, layer: str, variant: Variant, page_size: int

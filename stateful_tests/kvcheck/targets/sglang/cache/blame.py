@@ -15,7 +15,7 @@ R = TypeVar("R")
 # These fail on SGLang's behalf: the device under its tensors, and its kernels.
 _ON_ITS_BEHALF = (
     "kvcheck.sync.",
-    "kvcheck.targets.sglang.interpreter.",
+    "kvcheck.targets.interpreter.",
     "kvcheck.targets.sglang.kernels.",
     "kvcheck.targets.sglang.stand_ins.",
 )

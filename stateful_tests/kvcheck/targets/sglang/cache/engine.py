@@ -243,9 +243,10 @@ class SGLangCache(CacheEngine):
         requests = [self._requests[name] for name in names]
         batch = self._api.new_batch(self._tree, [request.req for request in requests], algorithm)
         columns = [[r.row_index for r in requests], [r.committed for r in requests]]
-        on_host = torch.tensor(columns, dtype=torch.int64, pin_memory=True)
+        device = self._tree.req_to_token_pool.device
+        on_host = torch.tensor(columns, dtype=torch.int64, pin_memory=device != "cpu")
         batch.req_pool_indices_cpu, batch.seq_lens_cpu = on_host
-        batch.req_pool_indices, batch.seq_lens = on_host.to("cuda", non_blocking=True)
+        batch.req_pool_indices, batch.seq_lens = on_host.to(device, non_blocking=True, copy=True)
         batch.orig_seq_lens = batch.seq_lens
         batch.sampling_info = _NO_PENALTIES
         return batch

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcheck.configuration import Setup
 from kvcheck.sync import SyncWatch
-from kvcheck.targets.sglang.allocators import Allocators
+from kvcheck.targets.sglang.allocators import OWN, Allocators
 from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.cache.blame import blamed
 from kvcheck.targets.sglang.cache.engine import SGLangCache
@@ -60,6 +60,7 @@ class CacheLayer:
             options.get("core"),
             need_sort=options.get("need_sort") == "true",
             kernels=options.get("kernels"),
+            allocator_kind=options.get("allocator", OWN),
         )
         self._built.add(type(tree).__name__ + (" (disabled)" if _is_disabled_tree(tree) else ""))
         self._cores.update(filter(None, [core_of(tree)]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcheck.errors import CheckError
 from kvcheck.sync.observer import suspended
-from kvcheck.targets.sglang.allocators import Allocators
+from kvcheck.targets.sglang.allocators import OWN, Allocators
 from kvcheck.targets.sglang.cache import catalog, native
 from kvcheck.targets.sglang.cache.api import Api, if_taken, parameter
 from kvcheck.targets.sglang.cache.blame import Imitation
@@ -15,7 +15,6 @@ from kvcheck.targets.sglang.loader import Release
 from kvoracle import Geometry, Variant
 
 _SERVER_ARGUMENTS = {
-    "device": "cuda",
     # With this backend SGLang writes its rows in torch, where others need two more stand-ins.
     "attention_backend": "torch_native",
     "disable_overlap_schedule": True,
@@ -39,7 +38,9 @@ class Scene:
         with suspended():
             self.api = api = Api(release)
             self._server_args = (
-                api.context.get_context().override_server_args(**_SERVER_ARGUMENTS).install()
+                api.context.get_context()
+                .override_server_args(**_SERVER_ARGUMENTS, device=allocators.placement)
+                .install()
             )
             self._rows = api.find("ReqToTokenPool", "srt.mem_cache.memory_pool")
             self._params = api.find("CacheInitParams", "srt.mem_cache.cache_init_params")
@@ -61,6 +62,7 @@ class Scene:
         *,
         need_sort: bool = False,
         kernels: str | None = None,
+        allocator_kind: str = OWN,
     ) -> Any:
         """A cache on "cuda", with its allocator and rows. None means what a server would choose."""
         size = geometry.page_size
@@ -74,9 +76,15 @@ class Scene:
             page_size=size,
             need_sort=need_sort,
             kernels=kernels or self._allocators.kernel_modes[0],
+            allocator=allocator_kind,
         )
         width = {parameter(self._rows, "row_width", "max_context_len"): geometry.row_length}
-        rows = self._rows(geometry.row_count, device="cuda", enable_memory_saver=False, **width)
+        rows = self._rows(
+            geometry.row_count,
+            device=self._allocators.placement,
+            enable_memory_saver=False,
+            **width,
+        )
         window = geometry.window or None
         if self._storage_of is not None:
             self._storage_of(rows, allocator).bind_window_retention(window, None)

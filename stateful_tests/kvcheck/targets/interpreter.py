@@ -10,8 +10,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import triton.language as tl  # type: ignore[import-untyped, import-not-found, unused-ignore]
-from triton.runtime import interpreter, jit  # type: ignore[import-untyped, import-not-found, unused-ignore]
+import triton.language as tl
+from triton.runtime import interpreter, jit
 
 
 def launch(function: Callable[..., None], grid: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,194 @@
+"""kvpool's Triton back end. Without a GPU its kernels are interpreted, and compiled but not run."""
+
+import random
+import subprocess
+import sys
+from itertools import pairwise
+
+import pytest
+import torch
+
+import kvpool
+from command_line import ENVIRONMENT, ROOT
+from kvcheck import SyncWatch
+from kvcheck.bench import Bench
+from kvcheck.configuration import Configuration, Setup
+from kvcheck.drivers.walk import Walk
+from kvcheck.picks import SeededPicks
+from kvcheck.targets import load_target
+from kvcheck.targets.builtin_kernels import KERNEL_NAMES, WatchedKernel, watch_kernels
+from kvoracle import Variant
+
+triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
+
+SHAPES = [
+    *(("allocator", Variant.HYBRID, size) for size in (1, 2, 3, 16)),
+    ("allocator", Variant.SINGLE, 4),
+    ("allocator", Variant.PURE_SWA, 1),
+    ("cache", Variant.HYBRID, 4),
+]
+
+
+@pytest.fixture
+def watch(device):
+    watch_kernels()
+    with SyncWatch(emulate=device == "cpu") as watch:
+        yield watch
+
+
+def lengths(values, dtype=torch.int64):
+    return torch.tensor(values, dtype=dtype, device="cuda"), torch.tensor(values)
+
+
+def as_row(slots):
+    """A strided int32 view at an odd offset."""
+    row = torch.zeros(2 * len(slots) + 1, dtype=torch.int32, device="cuda")
+    return row[1::2].copy_(slots)
+
+
+def state_of(lockstep):
+    snapshot = lockstep.snapshot() if lockstep.setup.layer == "cache" else None
+    engine = lockstep.engine.allocator if snapshot else lockstep.engine
+    free, swa_free, mapping = engine.snapshot(lockstep.setup.geometry.variant)[0]
+    held = (snapshot.pages, snapshot.rows) if snapshot else lockstep.oracle.runs
+    return held, free, swa_free, mapping.tolist()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+def test_kernels_agree_with_the_oracle_and_give_the_slots_of_torch_on_a_cpu(shape, device):
+    fused, plain = Bench(load_target("builtin", device)), Bench(load_target("builtin", "cpu"))
+    picks = SeededPicks(random.randrange(1 << 30))
+    for contracts in ("off", "strict", "off"):
+        options = (("contracts", contracts),)
+        walk = Walk(fused, Configuration(*shape, (*options, ("backend", "triton"))), picks)
+        twin = plain.start(Setup(shape[0], walk.lockstep.setup.geometry, options), watched=False)
+        for _ in range(60):
+            assert walk.step(picks) == [], walk.lockstep.steps
+            for command in walk.lockstep.steps[len(twin.steps) :]:
+                assert twin.step(command, frozenset()) == []
+            assert state_of(walk.lockstep) == state_of(twin), walk.lockstep.steps
+
+
+def serve_large_batches(backend, page_size):
+    """Past the end of each kernel's block, and round the end of the rings."""
+    pool = kvpool.HybridAllocator(
+        2600 * page_size, 2400 * page_size, page_size, "cuda", backend=backend
+    )
+    pool.warm_up()
+    first = pool.alloc(2100 * page_size)
+    results = [first]
+    for cuts in ([0, 1, 130, 131, 700], range(700, 2101, 280)):  # Four segments, then five.
+        spans = [(a * page_size, b * page_size) for a, b in pairwise(cuts)]
+        pool.free_segments([(as_row(first[a:b]) if a else first[a:b], a) for a, b in spans])
+
+    before = [0] * 260
+    after = [1100, *(1 + i % (page_size + 1) for i in range(259))]
+    last_loc = lengths([-1] * 260)[0]
+    slots = pool.alloc_extend(*lengths(before), *lengths(after, torch.int32), last_loc, sum(after))
+    last_loc = as_row(slots[torch.tensor(after, device="cuda").cumsum(0) - 1])
+    results += slots, pool.alloc_decode(*lengths([n + 1 for n in after]), last_loc)
+    more = lengths([1101, after[1] + 1]), lengths([2130, after[1] + 2])
+    if page_size > 1:
+        results.append(pool.alloc_extend(*more[0], *more[1], results[-1][:2], 1030))
+    pools = pool.full_attn_allocator, pool.swa_attn_allocator
+    results.append(pool.full_to_swa_index_mapping)
+    return [x.tolist() for x in results], [inner.list_free_pages() for inner in pools]
+
+
+@pytest.mark.parametrize("page_size", [1, 40])
+def test_large_batches_give_the_same_slots(page_size, watch):
+    assert serve_large_batches("triton", page_size) == serve_large_batches("torch", page_size)
+
+
+def launches_by_call(watch, backend, page_size):
+    size = 64 * page_size
+    pool = kvpool.HybridAllocator(size, size, page_size, "cuda", check_level="off", backend=backend)
+    counts = {}
+
+    def count(name, *arguments, **keywords):
+        launches, syncs = watch.launches, len(watch.syncs)
+        result = getattr(pool, name)(*arguments, **keywords)
+        counts[name] = watch.launches - launches
+        assert len(watch.syncs) == syncs
+        return result
+
+    row = as_row(count("alloc", 8 * page_size))
+    pages = [(row[i : i + page_size], i) for i in range(0, len(row), page_size)]
+    batch = *lengths([0, 0]), *lengths([page_size + 1, page_size]), lengths([-1, -1])[0]
+    slots = count("alloc_extend", *batch, 2 * page_size + 1)
+    last_loc = slots[page_size::page_size].clone()
+    count("alloc_decode", *lengths([page_size + 2, page_size + 1]), last_loc)
+    tail = *lengths([0]), *lengths([2 * page_size]), lengths([-1])[0], 2 * page_size, page_size
+    count("alloc_extend_swa_tail", *tail)
+    count("free_swa_segment", row[: 3 * page_size], start_pos=0)
+    count("free_full_segment", pages[0][0], start_pos=0)
+    count("free_full_segments", pages[1:3])
+    count("free_segment", pages[3][0], start_pos=pages[3][1])
+    count("free_segments", pages[4:])
+    return list(counts.values())
+
+
+@pytest.mark.parametrize(
+    ("backend", "page_size", "launches"),
+    [
+        ("triton", 1, [1] * 9),
+        ("triton", 16, [1] * 9),
+        ("torch", 1, [2, 2, 2, 3, 4, 1, 2, 5, 6]),
+        ("torch", 16, [3, 10, 7, 4, 4, 1, 2, 5, 6]),
+    ],
+)
+def test_launches_per_call(backend, page_size, launches, watch):
+    assert launches_by_call(watch, backend, page_size) == launches
+
+
+@pytest.mark.parametrize("page_size", [1, 64])
+@pytest.mark.parametrize("capability", [80, 90])
+def test_warming_up_compiles_all_that_any_call_needs(capability, page_size, watch, monkeypatch):
+    """Triton's own binder says which variant of a kernel each launch would want."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    target = GPUTarget("cuda", capability, 32)
+    variants, launch = [], WatchedKernel.launch
+
+    def record(self, grid, *arguments):
+        kernel = self.kernel
+        bind = create_function_from_signature(kernel.signature, kernel.params, make_backend(target))
+        variants.append((kernel, tuple(bind(*arguments)[1])))
+        launch(self, grid, *arguments)
+
+    monkeypatch.setattr(WatchedKernel, "launch", record)
+    kvpool.PoolAllocator(page_size, page_size, "cuda", backend="triton").warm_up()
+    warmed = list(variants)
+    launches_by_call(watch, "triton", page_size)
+    assert [kernel.fn.__name__ for kernel, _ in warmed] == list(KERNEL_NAMES)
+    assert set(variants) == set(warmed)
+
+    for kernel, variant in warmed:
+        signature = dict(zip(kernel.arg_names, (kind for kind, _ in variant), strict=True))
+        source = ASTSource(kernel, signature, {"PAGE": page_size})
+        compiled = triton.compile(source, target=target)
+        assert f".target sm_{capability}" in compiled.asm["ptx"]
+        assert compiled.asm["cubin"]
+
+
+def test_kvpools_examples_pass_under_tritons_own_interpreter_switch():
+    environment = {**ENVIRONMENT, "TRITON_INTERPRET": "1", "KVPOOL_BACKEND": "triton"}
+    command = [sys.executable, "-m", "pytest", "-q", "impl/tests/test_kvpool_examples.py"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_without_a_gpu_or_that_switch_the_back_end_is_refused():
+    command = [sys.executable, "-c", "import kvpool; kvpool.PoolAllocator(4, backend='triton')"]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert "needs a GPU, or TRITON_INTERPRET=1" in done.stderr.splitlines()[-1]
+
+
+def test_the_default_is_triton_on_a_real_gpu_only(watch, device, monkeypatch):
+    monkeypatch.delenv("KVPOOL_BACKEND", raising=False)
+    assert kvpool.PoolAllocator(4).backend == "torch"
+    assert kvpool.PoolAllocator(4, 1, "cuda").backend == ("triton" if device == "cuda" else "torch")
+    with pytest.raises(ValueError, match="backend must be 'torch' or 'triton', not 'cuda'"):
+        kvpool.PoolAllocator(4, backend="cuda")
