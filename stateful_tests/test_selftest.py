@@ -64,11 +64,11 @@ POLICIES = {
     "peers go and leaves stay": [
         Edit("cache.tree:Tree.evict", "bool(node.children or node.full.lock_count)", "True")
     ],
-    "the margin is two pages wider": [
+    "the margin is a page wider": [
         Edit(
             "cache.base:Cache.__init__",
             "_margin(reach)",
-            "_margin(reach) + 2 * allocator.page_size",
+            "_margin(reach) + allocator.page_size",
         )
     ],
     "a lock takes whole nodes": [

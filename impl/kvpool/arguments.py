@@ -20,6 +20,12 @@ def as_count(name: str, value: object, minimum: int = 0) -> int:
     return value
 
 
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
+    return value
+
+
 def as_whole_pages(name: str, value: object, page_size: int, minimum: int = 0) -> int:
     """Return a count of slots that fills whole pages."""
     slot_count = as_count(name, value, minimum)

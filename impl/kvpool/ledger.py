@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from kvpool.arguments import as_count, as_device, as_whole_pages
+from kvpool.arguments import as_count, as_device, as_flag, as_whole_pages
 from kvpool.contracts import CheckLevel, Contracts, resolve_level
 from kvpool.free_list import FreeList
 from kvpool.transfer import Counters
@@ -26,9 +26,7 @@ class Ledger:
             as_whole_pages(name, size, self.page_size, minimum=1) for name, size in sizes.items()
         ]
         self.device = as_device(device)
-        if not isinstance(debug, bool):
-            raise TypeError(f"debug must be a bool, not {type(debug).__name__}")
-        self.debug = debug
+        self.debug = as_flag("debug", debug)
         self.contracts = Contracts(resolve_level(check_level), self.device)
         self.audited = debug or self.contracts.level != "off"
         self.settle_count = 0

@@ -5,7 +5,15 @@ oracle checks that the choice was legal, and adopts it.
 """
 
 from kvoracle.allocator import AllocatorOracle, AllocatorSnapshot
-from kvoracle.geometry import Geometry, Variant
+from kvoracle.geometry import Feature, Geometry, Variant
 from kvoracle.properties import Illegal, Violation
 
-__all__ = ["AllocatorOracle", "AllocatorSnapshot", "Geometry", "Illegal", "Variant", "Violation"]
+__all__ = [
+    "AllocatorOracle",
+    "AllocatorSnapshot",
+    "Feature",
+    "Geometry",
+    "Illegal",
+    "Variant",
+    "Violation",
+]

@@ -11,6 +11,13 @@ class Variant(StrEnum):
     PURE_SWA = "pure-swa"  # One pool that serves as both, with an identity mapping.
 
 
+class Feature(StrEnum):
+    HOST = "host"
+    BIGRAM = "bigram"
+    OVERLAP = "overlap"
+    STREAMING = "streaming"
+
+
 @dataclass(frozen=True)
 class Geometry:
     variant: Variant
@@ -18,6 +25,12 @@ class Geometry:
     pages: int
     swa_pages: int = 0  # Only a hybrid has a second pool.
     window: int = 0  # In tokens. Only a cache has one, and not on a single pool.
+    # The rest are a cache's features.
+    host_pages: int = 0
+    host_swa_pages: int = 0
+    bigram: bool = False  # A page is keyed by the token after it too.
+    overlap: bool = False  # A step still runs while the next is scheduled.
+    streaming: bool = False  # A request keeps its row from turn to turn.
 
     def __post_init__(self) -> None:
         if self.page_size < 1:
@@ -32,6 +45,20 @@ class Geometry:
             raise ValueError(f"the pure-swa variant has page size 1, not {self.page_size}")
         if self.window < 0 or (self.window and self.variant is Variant.SINGLE):
             raise ValueError(f"the {self.variant} variant cannot have a window of {self.window}")
+        if bool(self.host_swa_pages) != (self.hybrid and self.host_pages > 0):
+            raise ValueError("a host tier has SWA pages for a hybrid, and only then")
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        flags = self.host_pages, self.bigram, self.overlap, self.streaming
+        return frozenset(feature for feature, flag in zip(Feature, flags, strict=True) if flag)
+
+    @property
+    def host(self) -> "Geometry":
+        """Of the host tier. With one pool there is no window to keep apart."""
+        variant, window = (self.variant, self.window) if self.hybrid else (Variant.SINGLE, 0)
+        pages = self.host_pages, self.host_swa_pages
+        return Geometry(variant, self.page_size, *pages, window, bigram=self.bigram)
 
     @cached_property
     def hybrid(self) -> bool:

@@ -109,6 +109,12 @@ DataMissing = _define(CORRUPTION, "data.missing", "Attention would read a peer t
 DataWrong = _define(
     CORRUPTION, "data.wrong", "Attention would read a slot that holds other tokens' data."
 )
+DataLost = _define(
+    CORRUPTION, "data.lost", "Cached data that a copy was to keep is in neither tier."
+)
+CopyMalformed = _define(
+    CORRUPTION, "copy.malformed", "A copy does not pair its slots, or changed while in flight."
+)
 CrashException = _define(CRASH, "crash.exception", "A legal call raised an exception.")
 CrashDied = _define(CRASH, "crash.died", "The process died during a legal call.")
 CrashHang = _define(CRASH, "crash.hang", "A legal call did not return.")

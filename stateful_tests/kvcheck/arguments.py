@@ -13,7 +13,7 @@ from kvcheck.budget import Budget
 from kvcheck.configuration import Options, Selection, Sizes
 from kvcheck.errors import CheckError
 from kvcheck.trace import MAX_SLOTS
-from kvoracle import Variant
+from kvoracle import Feature, Variant
 
 DEFAULT_SECONDS = 30.0
 MAX_PAGE_SIZE = 4096
@@ -57,6 +57,13 @@ HangOption = Annotated[
 LayerOption = Annotated[LayerName | None, typer.Option(case_sensitive=False)]
 VariantOption = Annotated[Variant | None, typer.Option(case_sensitive=False)]
 PageSizes = Annotated[list[int] | None, typer.Option(metavar="N", help="Repeatable.")]
+FeatureOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help=f"{', '.join(Feature)} or none. Unless given, each sequence draws its own.",
+    ),
+]
 SecondsOption = Annotated[
     float | None,
     typer.Option(metavar="S", help="Search this long: 30 unless given, and for explore no limit."),
@@ -86,6 +93,7 @@ class SearchArguments:
     layer: LayerName | None
     variant: Variant | None
     page_size: list[int] | None
+    feature: list[str] | None
     seconds: float | None
     steps: int | None
     seed: int | None
@@ -128,7 +136,19 @@ class SearchArguments:
         if sizes.window and (self.layer is LayerName.ALLOCATOR or self.variant is Variant.SINGLE):
             raise CheckError("--window is for the cache layer of the hybrid and pure-swa variants")
         layer = self.layer and self.layer.value
-        return Selection(layer, self.variant, page_sizes, parse_options(self.option), sizes)
+        return Selection(
+            layer, self.variant, page_sizes, parse_options(self.option), sizes, self._features()
+        )
+
+    def _features(self) -> tuple[Feature, ...] | None:
+        if not self.feature:
+            return None
+        names = {name.strip().lower() for given in self.feature for name in given.split(",")}
+        if names != {"none"} and (unknown := sorted(names.difference(Feature))):
+            raise CheckError(
+                f"--feature takes {', '.join(Feature)}, or none alone; not {unknown[0]!r}"
+            )
+        return tuple(feature for feature in Feature if feature in names)
 
 
 def choose_seed(seed: int | None) -> int:

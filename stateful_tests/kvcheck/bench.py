@@ -1,5 +1,6 @@
 """A loaded target, ready to start sequences on."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
 
@@ -10,7 +11,7 @@ from kvcheck.layers import LAYERS
 from kvcheck.lockstep import Lockstep
 from kvcheck.monitor import Monitor, Unwatched
 from kvcheck.targets.base import Target
-from kvoracle import Variant
+from kvoracle import Feature, Variant
 
 
 class Bench:
@@ -46,10 +47,14 @@ class Bench:
             for values in product(*searched.values()):
                 options = tuple(zip(searched, values, strict=True))
                 configuration = Configuration(*shape, options, sizes=selection.sizes)
-                if reason := target.why_options_unsupported(configuration):
-                    reasons.setdefault(shape[2], reason)
+                if reason := self._why_not(configuration, selection.features or ()):
+                    reasons[shape[2]] = reason
+                elif selection.features is None:
+                    found.append(replace(configuration, features=self._features(configuration)))
                 else:
-                    found.append(configuration)
+                    found.append(
+                        replace(configuration, features=selection.features, forces_features=True)
+                    )
         for page_size in selection.page_sizes:
             if all(configuration.page_size != page_size for configuration in found):
                 reason = reasons[page_size]
@@ -73,9 +78,18 @@ class Bench:
                 dropped.append((name, value))
         options |= self._checked(overrides)
         adopted = tuple(options.items())
-        if reason := self.target.why_options_unsupported(Configuration(*shape, adopted)):
+        if reason := self._why_not(Configuration(*shape, adopted), setup.geometry.features):
             raise CheckError(f"{self.target.name} cannot run this trace: {reason}")
         return replace(setup, options=adopted), tuple(dropped)
+
+    def _features(self, configuration: Configuration) -> tuple[Feature, ...]:
+        return self.target.features(configuration) if configuration.layer == "cache" else ()
+
+    def _why_not(self, configuration: Configuration, features: Iterable[Feature]) -> str | None:
+        if reason := self.target.why_options_unsupported(configuration):
+            return reason
+        lacking = sorted(set(features).difference(self._features(configuration)))
+        return f"kvcheck drives no {lacking[0]} feature in {configuration}" if lacking else None
 
     def _checked(self, options: Options) -> dict[str, str]:
         return {name: self.target.check_option(name, value) for name, value in options}

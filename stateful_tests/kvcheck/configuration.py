@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvoracle import Geometry, Variant
+from kvoracle import Feature, Geometry, Variant
 
 Options = tuple[tuple[str, str], ...]
 
@@ -28,6 +28,7 @@ class Selection(NamedTuple):
     page_sizes: tuple[int, ...] = ()
     options: Options = ()
     sizes: Sizes = Sizes()
+    features: tuple[Feature, ...] | None = None  # Of a cache, in every sequence.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Configuration:
     options: Options = ()
     breaks_contracts: bool = False  # Each sequence ends with one illegal call.
     sizes: Sizes = Sizes()  # noqa: RUF009
+    features: tuple[Feature, ...] = ()  # Each sequence draws from these, unless they are forced.
+    forces_features: bool = False
 
     def __str__(self) -> str:
         words = [self.layer, self.variant, f"P={self.page_size}"]

@@ -11,6 +11,7 @@ from kvcheck.findings import Finding
 from kvcheck.report import Report
 from kvcheck.scope import CALLS_IN_A_GROUP
 from kvcheck.syntax import format_command
+from kvoracle import Feature
 
 _ROWS_SHOWN = 8
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -32,6 +33,9 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
     facts = [geometry.variant, f"page size {geometry.page_size}", counted(geometry.pages, "page")]
     facts += [counted(geometry.swa_pages, "SWA page")] if geometry.hybrid else []
     facts += [f"window {geometry.window}"] if geometry.window else []
+    facts += sorted(geometry.features - {Feature.HOST})
+    facts += [counted(geometry.host_pages, "host page")] if geometry.host_pages else []
+    facts += [counted(geometry.host_swa_pages, "host SWA page")] if geometry.host_swa_pages else []
     facts += [f"{name}={value}" for name, value in setup.options]
     others = sorted(finding.page_sizes - {geometry.page_size})
 

@@ -1,6 +1,6 @@
 """The layers that can be checked. The drivers know a layer only through this table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from kvcheck.allocator import generator as allocator_generator
@@ -23,6 +23,8 @@ from kvcheck.picks import Picks
 from kvoracle import Geometry
 from kvoracle.commands import Command
 
+Steps = tuple[Command, ...]
+
 
 class Layer(NamedTuple):
     lockstep: Callable[[Any, Setup, Monitor, Journal], Lockstep]
@@ -32,6 +34,7 @@ class Layer(NamedTuple):
     scope: Any  # A subclass of `Scope`, which takes this layer's oracle.
     hard_cases: HardCases
     lookahead: int  # Candidates weighed for each step. More pays only where a step is slow.
+    plainer_sequences: Callable[[Steps], Iterable[Steps]] = lambda steps: ()
 
 
 LAYERS = {
@@ -52,5 +55,6 @@ LAYERS = {
         CacheScope,
         cache_hard_cases.ALL,
         lookahead=3,
+        plainer_sequences=cache_simplify.plainer_sequences,
     ),
 }

@@ -14,7 +14,7 @@ from kvcheck.failures import Failure
 from kvcheck.generator import name_for
 from kvcheck.layers import LAYERS
 from kvcheck.trace import Trace, format_trace
-from kvoracle import Geometry
+from kvoracle import Feature, Geometry
 from kvoracle.commands import Command, Span
 
 Attempt = Callable[[Trace], list[Failure]]
@@ -74,11 +74,12 @@ class Reducer:
 
     def _simplify_steps(self) -> Iterator[Trace]:
         trace = self.best.trace
-        plainer = LAYERS[trace.setup.layer].plainer_commands
+        layer = LAYERS[trace.setup.layer]
+        yield from (replace(trace, steps=steps) for steps in layer.plainer_sequences(trace.steps))
         for index, command in reversed(list(enumerate(trace.steps))):
             for simpler in _simpler_commands(command, trace.setup.geometry.page_size):
                 yield _with_step(trace, index, simpler)
-            for other in plainer(command):
+            for other in layer.plainer_commands(command):
                 yield _with_step(trace, index, other)
 
     def _shrink_pools(self) -> Iterator[Trace]:
@@ -171,6 +172,11 @@ def _simpler_values(value: Any, page_size: int) -> Iterator[Any]:
 
 
 def _smaller_geometries(geometry: Geometry) -> Iterator[Geometry]:
+    for feature in sorted(geometry.features):
+        off: dict[str, Any] = (
+            {"host_pages": 0, "host_swa_pages": 0} if feature is Feature.HOST else {feature: False}
+        )
+        yield replace(geometry, **off)
     for window in _simpler_values(geometry.window, geometry.page_size):
         if window:
             yield replace(geometry, window=window)

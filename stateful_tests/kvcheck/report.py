@@ -111,6 +111,7 @@ class Report:
                     "variant": configuration.variant,
                     "page_size": configuration.page_size,
                     "options": dict(configuration.options),
+                    "features": configuration.features,
                     "breaks_contracts": configuration.breaks_contracts,
                     "steps": steps,
                 }
@@ -147,6 +148,7 @@ def finding_as_json(finding: Finding) -> dict[str, Any]:
         "trace": finding.trace_path and str(finding.trace_path),
         "page_sizes": sorted(finding.page_sizes),
         "options": dict(setup.options),
+        "features": sorted(setup.geometry.features),
         "situation": sorted(failure.situation),
         "message": violation.sentence,
         "differences": [row._asdict() for row in violation.differences],

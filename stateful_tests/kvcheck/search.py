@@ -25,6 +25,7 @@ from kvcheck.worker import TargetLost, Worker
 from kvoracle import properties
 
 _HANG_RETRY_SECONDS = 2.0
+_MOST_HANGS = 20  # In shrinking one failure, since each takes that long.
 _IDLE_SHIFTS = 1000  # In a row without a step: everything has been left out.
 
 
@@ -45,6 +46,7 @@ class Search:
         self._excluded: dict[Configuration, set[Exclusion]] = defaultdict(set)
         self._costs: dict[Configuration, float] = {}
         self._budget = Budget()
+        self._hangs_left = 0
         self.activity = "loading"
         self._shift_began: tuple[float, int] | None = None
 
@@ -56,8 +58,12 @@ class Search:
         report.waste_fails |= found.waste_fails
         report.steps_by_configuration = dict.fromkeys(self._costs, 0)
         report.left_out = self._excluded
-        layers = dict.fromkeys(configuration.layer for configuration in self._costs)
-        report.hard_cases = {case.name: 0 for layer in layers for case in LAYERS[layer].hard_cases}
+        report.hard_cases = {
+            case.name: 0
+            for configuration in self._costs
+            for case in LAYERS[configuration.layer].hard_cases
+            if case.is_possible_with(configuration.features)
+        }
         last_busy = 0
         for number, shift in enumerate(driver.shifts(self._costs, budget, report)):
             steps_before = report.steps
@@ -125,6 +131,7 @@ class Search:
         self.activity = f"shrinking {failure.violation.name} in {failure.operation}"
         costly = _is_hang(failure) or self._costs[configuration] > 10
         # Less where each attempt is slow, or the finding is plain from its last step alone.
+        self._hangs_left = _MOST_HANGS
         effort = EFFORT // 10 if costly or not failure.ends_sequence else EFFORT
         reducer = Reducer(failure, self._attempt, effort)
         patience = self._worker.hang_seconds
@@ -157,9 +164,12 @@ class Search:
             finding.save(self._out, self._report.target)
 
     def _attempt(self, trace: Trace) -> list[Failure]:
+        if not self._hangs_left:
+            return []
         try:
             return self._worker.run(replay, trace, skip_illegal=True).failures
         except TargetLost as lost:
+            self._hangs_left -= _is_hang(lost.failure)
             return [lost.failure]
 
 

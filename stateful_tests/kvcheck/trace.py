@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from kvcheck.configuration import Setup
 from kvcheck.errors import CheckError
 from kvcheck.syntax import format_command, parse_command, parse_value, split_words, suggestion
-from kvoracle import Geometry, Variant
+from kvoracle import Feature, Geometry, Variant
 from kvoracle.cache.commands import CACHE_COMMANDS
 from kvoracle.commands import ALLOCATOR_COMMANDS, Command
 from kvoracle.properties import PROPERTIES
@@ -35,6 +35,8 @@ _HEADER: dict[str, type] = {
     "pages": int,
     "swa-pages": int,
     "window": int,
+    "host-pages": int,
+    "host-swa-pages": int,
     "shows": str,
 }
 
@@ -60,12 +62,15 @@ def format_trace(trace: Trace, shows: str | None = None, comments: Iterable[str]
         "pages": geometry.pages,
         "swa-pages": geometry.swa_pages,
         "window": geometry.window,
+        "host-pages": geometry.host_pages,
+        "host-swa-pages": geometry.host_swa_pages,
         "shows": shows,
     }
     lines = [f"{_MAGIC} {FORMAT}"]
     # Split again, so that no line break in a target's message can end a comment.
     lines += [f"# {line}".rstrip() for comment in comments for line in comment.splitlines()]
     lines += [f"{key} {value}" for key, value in header.items() if value]
+    lines += [f"feature {feature}" for feature in sorted(geometry.features - {Feature.HOST})]
     lines += [f"option {_quoted(name)}={_quoted(value)}" for name, value in trace.setup.options]
     return "\n".join([*lines, "", *map(format_command, trace.steps), ""])
 
@@ -106,6 +111,7 @@ class _Parser:
     def __init__(self) -> None:
         self.began = False
         self.header: dict[str, Any] = {}
+        self.features: set[Feature] = set()
         self.options: dict[str, str] = {}
         self.steps: dict[int, Command] = {}
 
@@ -113,7 +119,7 @@ class _Parser:
         key = words[0].replace("_", "-")
         if not self.began:
             self._read_version(words)
-        elif key in _HEADER or key == "option":
+        elif key in _HEADER or key in ("option", "feature"):
             if self.steps:
                 raise ValueError(f"{key} belongs above the first step")
             if len(words) != 2:
@@ -134,10 +140,16 @@ class _Parser:
                 raise ValueError(f"the header has no {key} line")
         pages, swa_pages = header["pages"], header.get("swa-pages", 0)
         layer, window = header.get("layer", "allocator"), header.get("window", 0)
-        geometry = Geometry(header["variant"], header["page-size"], pages, swa_pages, window)
+        host = header.get("host-pages", 0), header.get("host-swa-pages", 0)
+        flags = {feature.value: True for feature in self.features - {Feature.HOST}}
+        geometry = Geometry(
+            header["variant"], header["page-size"], pages, swa_pages, window, *host, **flags
+        )
+        if not self.features <= geometry.features:
+            raise ValueError("a host tier needs a host-pages line, of 1 or more")
         if layer == "cache" and geometry.variant is not Variant.SINGLE and not window:
             raise ValueError(f"a {geometry.variant} cache needs a window line, of 1 or more")
-        if max(pages, swa_pages) * geometry.page_size > MAX_SLOTS:
+        if max(pages, swa_pages, *host) * geometry.page_size > MAX_SLOTS:
             raise ValueError(f"a pool may have at most {MAX_SLOTS:,} slots")
         if not self.steps:
             raise ValueError("it has no steps")
@@ -156,6 +168,9 @@ class _Parser:
         self.began = True
 
     def _read_header(self, key: str, text: str) -> None:
+        if key == "feature":
+            self.features.add(parse_value(text, Feature))
+            return
         if key == "option":
             name, _, value = map(unquote, text.partition("="))
             if not name or not value:

@@ -4,6 +4,7 @@ The checker outlives its target: when the child dies or hangs in a step, the par
 step from the journal, and the next job gets a fresh child.
 """
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -36,6 +37,7 @@ R = TypeVar("R")
 HANG_SECONDS = 20.0
 _START_UP_SECONDS = 600.0  # Outside a step: loading, building, compiling.
 _POLL_SECONDS = 0.1
+_PR_SET_PDEATHSIG = 1
 
 _to_parent: Connection | None = None
 
@@ -156,6 +158,8 @@ def _serve(
         inherited.close()  # Or the parent's end would never be seen to close.
     for stop in (signal.SIGINT, signal.SIGTERM):  # The parent's to handle, and not a crash.
         signal.signal(stop, signal.SIG_IGN)
+    if sys.platform == "linux":  # Or a child that hangs would outlive a parent that is killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.dup2(2, 1)  # What a target prints must not mix with a report.
     torch.set_num_threads(1)

@@ -2,6 +2,7 @@
 
 from kvpool.cache.base import Cache
 from kvpool.cache.chunk import ChunkCache
+from kvpool.cache.host import Copy
 from kvpool.cache.radix import RadixCache
 from kvpool.cache.request import Request
 from kvpool.cache.results import CachedRun, PerPool, Preallocation, Sizes
@@ -10,6 +11,7 @@ __all__ = [
     "Cache",
     "CachedRun",
     "ChunkCache",
+    "Copy",
     "PerPool",
     "Preallocation",
     "RadixCache",

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from kvpool.arguments import as_count
+from kvpool.arguments import as_count, as_flag
 from kvpool.base import Allocator
 from kvpool.cache.actions import Actions
+from kvpool.cache.flights import Flights
 from kvpool.cache.pools import Pools
 from kvpool.cache.prefixes import Prefixes
 from kvpool.cache.reclaimer import Reclaimer
@@ -37,6 +38,7 @@ class Cache(ABC):
         row_length: int,
         window: int | None = None,
         eviction_interval: int = 128,
+        overlap: bool = False,
     ) -> None:
         self._pools = Pools(allocator)
         self.allocator = allocator
@@ -45,6 +47,7 @@ class Cache(ABC):
         row_count = as_count("row_count", row_count, minimum=1)
         row_length = as_count("row_length", row_length, minimum=1)
         self._roster = Roster(row_count, row_length)
+        self._flights = Flights(overlap=as_flag("overlap", overlap))
         self._rows = Rows(allocator, row_count, row_length)
         self._actions = Actions(allocator)
         self._prefixes = self._new_prefixes(window_size)
@@ -74,6 +77,7 @@ class Cache(ABC):
         Window eviction spares the prompt of a shielded request.
         """
         tokens = as_tokens("prompt", prompt)
+        self._prefixes.check(tokens)
         shield = len(tokens) + -len(tokens) % self.allocator.page_size if shielded else 0
         request = self._roster.enter(tokens, shield)
         self._prefixes.attach(request)
@@ -89,12 +93,18 @@ class Cache(ABC):
         self._pools.check_no_group("prefill")
         if not batch:
             return torch.empty(0, dtype=torch.int64, device=self.allocator.device)
-        demand = self._pools.demand(batch, lengths)
+        # A resumed request may still have reserved slots, which come first.
+        growing = {r: end for r, end in zip(batch, lengths, strict=True) if end > r.allocated}
+        has_reserved = any(request.allocated > request.committed for request in batch)
+        demand = self._pools.demand([*growing], [*growing.values()])
         if not self._reclaimer.make_room(batch, demand, self._prefill_interval):
             return None
-        slots = self._rows.extend(batch, lengths)
-        for request in batch:
-            request.committed = request.allocated
+        slots = self._rows.extend([*growing], [*growing.values()]) if growing else None
+        if slots is None or has_reserved:
+            slots = self._rows.gather(batch, lengths)
+        self._flights.launch(batch)
+        for request, length in zip(batch, lengths, strict=True):
+            request.committed = length
         return slots
 
     def preallocate(self, request: Request) -> Preallocation | None:
@@ -136,6 +146,7 @@ class Cache(ABC):
         slots = self._rows.append(growing) if growing else None
         if slots is None or len(growing) < len(batch):
             slots = self._rows.next_slots(batch, 1).view(-1)
+        self._flights.launch(batch)
         for request, token in zip(batch, new_tokens, strict=True):
             request.tokens.append(token)
             request.committed += 1
@@ -153,11 +164,14 @@ class Cache(ABC):
             return None
         if growing:
             self._rows.extend(growing, lengths)
+        self._flights.launch(batch)
         return self._rows.next_slots(batch, token_count)
 
     def commit(self, request: Request, tokens: Iterable[int]) -> None:
         """Accept drafts into the first reserved slots. The others stay reserved."""
-        self._roster.check_running(request)
+        self._roster.check_idle(request, "commit")
+        if request.prompt_left:
+            raise ValueError(f"cannot commit with {request.prompt_left} prompt token(s) to prefill")
         accepted = as_tokens("tokens", tokens)
         if len(accepted) > (reserved := request.allocated - request.committed):
             raise ValueError(f"cannot commit {len(accepted)} token(s) with {reserved} reserved")
@@ -166,7 +180,7 @@ class Cache(ABC):
 
     def checkpoint(self, request: Request) -> None:
         """Cache what a running request has committed. Its row may name other slots afterwards."""
-        self._roster.check_running(request)
+        self._roster.check_idle(request, "checkpoint")
         # With one pool this would break the prefix that is about to be cached.
         if self._pools.hybrid:
             self._reclaimer.advance_floor(request, self._prompt_frontier(request.committed))
@@ -176,10 +190,12 @@ class Cache(ABC):
     def can_unlock_swa(self, request: Request) -> bool:
         """Tell whether `unlock_swa` is allowed now."""
         self._roster.check_running(request)
-        return not request.swa_unlocked and self._window.has_left_prefix(request)
+        is_ready = not request.swa_unlocked and not request.queries_in_flight
+        return is_ready and self._window.has_left_prefix(request)
 
     def unlock_swa(self, request: Request) -> None:
         """Make the peers of the locked prefix evictable, once the window has left that prefix."""
+        self._roster.check_idle(request, "unlock_swa")
         if self.can_unlock_swa(request):
             self._unlock_swa(request)
         elif request.swa_unlocked:
@@ -187,21 +203,60 @@ class Cache(ABC):
         else:
             raise ValueError("too early to unlock: the request still attends to its cached prefix")
 
+    def resume(self, request: Request, tokens: Iterable[int]) -> None:
+        """Begin another turn in the same row: `tokens` follow all that it has, to be prefilled."""
+        self._roster.check_idle(request, "resume")
+        new_tokens = as_tokens("tokens", tokens)
+        self._roster.as_decoding_batch([request], len(new_tokens))
+        if not new_tokens:
+            raise ValueError("a turn needs at least 1 token")
+        request.turn_start = request.committed
+        request.tokens.extend(new_tokens)
+        request.prompt_length = len(request.tokens)
+
+    def trim(self, request: Request) -> None:
+        """Give back the pages that hold only rejected drafts."""
+        self._roster.check_idle(request, "trim")
+        self._reclaimer.trim(request, self.allocator.page_size)
+
+    def abort_turn(self, request: Request) -> list[int] | None:
+        """Go back to where the last `resume` found the request.
+
+        If its window there is gone, or the turn has been cached, the request is released instead,
+        and the tokens before the turn are returned, to be admitted again.
+        """
+        self._roster.check_idle(request, "abort_turn")
+        if not (start := request.turn_start):
+            raise ValueError("the request has no turn to abort: it was not resumed")
+        is_cached = start < self._prefixes.tokens_held(request)
+        if is_cached or not self._window.can_go_back(request, start):
+            return self.retract(request)[:start]
+        del request.tokens[start:]
+        request.committed = request.prompt_length = start
+        request.turn_start = 0
+        self._reclaimer.trim(request, self.allocator.page_size)
+        return None
+
     def finish(self, request: Request) -> None:
-        """Cache what the request has committed, and release it."""
-        self._roster.check_running(request)
-        self._prefixes.adopt(request, keeps_running=False)
-        self._release(request)
+        """Cache what the request has committed, and release it, once its steps have retired."""
+        self._leave(request, inserts=True)
 
     def abort(self, request: Request) -> None:
-        """Release the request without caching any more of it."""
-        self._roster.check_running(request)
-        self._release(request)
+        """As `finish`, without caching any more of it."""
+        self._leave(request, inserts=False)
 
     def retract(self, request: Request) -> list[int]:
-        """As `abort`. Returns the prompt and the committed output, to be admitted again."""
+        """Release it now. Returns the prompt and the committed output, to be admitted again."""
+        self._roster.check_idle(request, "retract")
         self.abort(request)
         return request.tokens.tolist()
+
+    def retire(self) -> list[Request]:
+        """With overlap: the oldest step has run. Returns the requests that this releases."""
+        leaving = [request for request in self._flights.retire() if not request.running]
+        for request in leaving:
+            self._release(request)
+        return leaving
 
     def evict(self, full_tokens: int = 0, swa_tokens: int = 0) -> PerPool:
         """Free at least that much of each pool, or all that is unlocked. Returns what it freed."""
@@ -247,7 +302,15 @@ class Cache(ABC):
         self._prefixes.unlock_swa(request)
         request.swa_unlocked = True
 
+    def _leave(self, request: Request, *, inserts: bool) -> None:
+        self._roster.check_running(request)
+        request.running, request.inserts_on_leaving = False, inserts
+        if not request.queries_in_flight:
+            self._release(request)
+
     def _release(self, request: Request) -> None:
+        if request.inserts_on_leaving:
+            self._prefixes.adopt(request, keeps_running=False)
         self._reclaimer.free_kv_row(request)
         self._prefixes.detach(request)
         self._roster.leave(request)

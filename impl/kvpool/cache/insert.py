@@ -25,7 +25,12 @@ class Inserted(NamedTuple):
 
 
 def insert(
-    tree: Tree, node: Node, tokens: Tokens, row: Tensor, stretches: list[Stretch]
+    tree: Tree,
+    node: Node,
+    tokens: Tokens,
+    row: Tensor,
+    stretches: list[Stretch],
+    row_start: int = 0,
 ) -> Inserted:
     """Insert `stretches` of whole pages, which run on from the end of `node` without a gap."""
     shared_slots = []
@@ -33,10 +38,10 @@ def insert(
         while node.end < end:
             if step := tree.follow(node, tokens, end):
                 node = tree.cut(*step)
-                _merge(tree, node, row[node.start : node.end], has_peers)
+                _merge(tree, node, row[node.start - row_start : node.end - row_start], has_peers)
                 shared_slots.append(node.slots)
             else:
-                slots = row[node.end : end].clone()
+                slots = row[node.end - row_start : end - row_start].clone()
                 node = tree.add_leaf(node, tokens[node.end : end], slots, live=has_peers)
     return Inserted(node, shared_slots)
 

@@ -43,6 +43,11 @@ class Lock:
         halves = (node.swa for node in self._swa_nodes())
         return sum(half.token_count for half in halves if half.resident and half.lock_count == 1)
 
+    def live_spans(self) -> list[range]:
+        """Return the positions, ascending, whose peers this holds."""
+        held = reversed(self._swa_nodes())
+        return [range(node.start, node.end) for node in held if node.swa.resident]
+
     def _swa_nodes(self) -> list[Node]:
         return self._tree.path(self.node, self._swa_start)
 

@@ -15,6 +15,13 @@ class Prefixes:
     def match_length(self, prompt: Tokens) -> int:
         return 0
 
+    def check(self, tokens: Tokens) -> None:
+        """Raise ValueError if a sequence that begins so could not be cached."""
+
+    def tokens_held(self, request: Request) -> int:
+        """Return how many of the request's tokens its locked prefix is keyed by."""
+        return 0
+
     def attach(self, request: Request) -> None:
         """Lock the match of a new request, write it to the row and set `protected`."""
 

@@ -30,12 +30,12 @@ class Reclaimer:
         if self._pools.can_cover(demand, evictable):
             advancing = [] if interval is None else window.due(batch, interval)
         else:
-            stale_count = sum(len(window.stale(request, request.committed)) for request in batch)
+            stale_count = sum(len(window.stale(request, request.frontier)) for request in batch)
             if not self._pools.can_cover(demand, evictable, stale_count):
                 return False
             advancing = batch
         for request in advancing:
-            self.advance_floor(request, request.committed)
+            self.advance_floor(request, request.frontier)
         self.evict_for(demand)
         return True
 
@@ -54,6 +54,14 @@ class Reclaimer:
         freed = self._prefixes.evict(amounts)
         self._actions.drain()
         return freed
+
+    def trim(self, request: Request, page_size: int) -> None:
+        """Release the whole pages past the committed length. They all have their peers."""
+        start = request.committed + -request.committed % page_size
+        if start < request.allocated:
+            self._actions.free(Kind.BOTH, self._rows.view(request, start, request.allocated), start)
+            self._actions.drain()
+            request.allocated = start
 
     def free_kv_row(self, request: Request) -> None:
         """Release all that the request owns, split where its peers are gone."""

@@ -35,6 +35,16 @@ class Request:
     floor: int = 0
     swa_unlocked: bool = False
     running: bool = True
+    turn_start: int = 0
+    """The committed length at the last `resume`, or 0 if there is no turn to abort."""
+    queries_in_flight: list[int] = field(default_factory=list, repr=False)
+    """The first position that each of its unretired steps computes, the oldest first."""
+    inserts_on_leaving: bool = field(default=False, repr=False)
+
+    @property
+    def frontier(self) -> int:
+        """The lowest position whose window is still to be read."""
+        return self.queries_in_flight[0] if self.queries_in_flight else self.committed
 
     @property
     def prompt_left(self) -> int:

@@ -33,6 +33,7 @@ class CachedRun(NamedTuple):
 
     start: int
     tokens: list[int]
+    """With bigram keys, those from `start` + 1 on, and in a run that starts at 0 the first too."""
     slots: Tensor
     live: bool
     full_locked: bool

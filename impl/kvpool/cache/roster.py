@@ -27,7 +27,6 @@ class Roster:
     def leave(self, request: Request) -> None:
         del self.running[request.row]
         self._free_rows.append(request.row)
-        request.running = False
         request.protected = request.committed = request.allocated = request.floor = 0
 
     def check_running(self, request: Request) -> None:
@@ -37,6 +36,11 @@ class Roster:
             raise ValueError("the request has already been finished, aborted or retracted")
         if self.running.get(request.row) is not request:
             raise ValueError("the request was not admitted by this cache")
+
+    def check_idle(self, request: Request, operation: str) -> None:
+        self.check_running(request)
+        if request.queries_in_flight:
+            raise RuntimeError(f"{operation} while a step of the request is in flight: retire it")
 
     def check_fits(self, length: int) -> None:
         if length > self.row_length:

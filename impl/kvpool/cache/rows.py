@@ -44,6 +44,11 @@ class Rows:
             cells = (cells.unsqueeze(1) + torch.arange(token_count, device=self._device)).view(-1)
         return self._cells.index_select(0, cells).long().view(len(batch), token_count)
 
+    def gather(self, batch: list[Request], lengths: list[int]) -> Tensor:
+        """Return the slots from each committed length up to that of `lengths`."""
+        pairs = zip(batch, lengths, strict=True)
+        return torch.cat([self.view(r, r.committed, length) for r, length in pairs]).long()
+
     def extend(self, batch: list[Request], lengths: list[int], peerless_count: int = 0) -> Tensor:
         """Grow each row to its length. The first `peerless_count` new slots get no peers."""
         before = [request.allocated for request in batch]

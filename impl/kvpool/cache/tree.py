@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from kvpool.cache.actions import Actions, Kind
+from kvpool.cache.keys import Keys
 from kvpool.cache.node import Account, Node
-from kvpool.cache.results import PerPool
+from kvpool.cache.results import CachedRun, PerPool
 from kvpool.cache.tokens import Tokens, common_length
+from kvpool.pages import join
 
 
 class Tree:
@@ -52,9 +54,24 @@ class Tree:
                 break
         return best
 
+    def common(self, tokens: Tokens, end: int) -> tuple[Node, int]:
+        """As `match`, with or without peers."""
+        node, length = self.root, 0
+        while length == node.end and (step := self.follow(node, tokens, end)):
+            node, length = step
+        return node, length
+
     def cut(self, node: Node, position: int) -> Node:
         """Return the node that ends at `position`, splitting `node` if that lies inside it."""
         return node if position == node.end else self._split(node, position)
+
+    def isolate(self, last: Node, span: range) -> list[Node]:
+        """Return the nodes above `last` that make up `span`, in order, splitting at its ends."""
+        nodes = [node for node in reversed(self.path(last, span.start)) if node.start < span.stop]
+        nodes[-1] = self.cut(nodes[-1], span.stop)
+        if nodes[0].start < span.start:
+            self.cut(nodes[0], span.start)
+        return nodes
 
     def add_leaf(self, parent: Node, key: Tokens, slots: Tensor, *, live: bool) -> Node:
         """The caller must lock the path before the next eviction, to restore the queue's order."""
@@ -72,6 +89,34 @@ class Tree:
             nodes.append(node)
             node = node.parent
         return nodes
+
+    def keys_to(self, node: Node) -> Tokens:
+        keys = array("q")
+        for above in reversed(self.path(node)):
+            keys += above.key
+        return keys
+
+    def slots_in(self, last: Node, span: range) -> Tensor:
+        """Return the full slots at those positions of the path to `last`."""
+        parts = [
+            node.slots[max(0, span.start - node.start) : span.stop - node.start]
+            for node in reversed(self.path(last, span.start))
+            if node.start < span.stop
+        ]
+        return join(parts or [self.root.slots])
+
+    def evictable(self) -> PerPool:
+        return PerPool(self.full.evictable, self.swa.evictable)
+
+    def protected(self) -> PerPool:
+        return PerPool(self.full.protected, self.swa.protected)
+
+    def runs(self, keys: Keys) -> Iterator[CachedRun]:
+        for node in self.nodes():
+            full_locked = bool(node.full.lock_count)
+            swa_locked = bool(node.swa.lock_count) if self.window else full_locked
+            tokens, live = keys.tokens_of(node.key, node.start), self.is_live(node)
+            yield CachedRun(node.start, tokens, node.slots, live, full_locked, swa_locked)
 
     def nodes(self) -> Iterator[Node]:
         """Yield every node but the root, each followed by its descendants."""
@@ -91,6 +136,10 @@ class Tree:
             node = swa.oldest()
             self._release(node, keep_full=bool(node.children or node.full.lock_count))
         return PerPool(full_before - full.evictable, swa_before - swa.evictable)
+
+    def remove_leaf(self, leaf: Node) -> None:
+        """It must be unlocked."""
+        self._release(leaf, keep_full=False)
 
     def _release(self, node: Node, *, keep_full: bool) -> None:
         """Make a node a tombstone, or remove a leaf. No other code takes pages out of the tree."""

@@ -24,8 +24,14 @@ class Window:
         return [
             request
             for request in batch
-            if request.committed - reach >= max(request.floor, request.protected, request.shield)
+            if request.frontier - reach >= max(request.floor, request.protected, request.shield)
         ]
+
+    def can_go_back(self, request: Request, length: int) -> bool:
+        """Tell whether the request's peers are as a request of that length would need them."""
+        if request.swa_unlocked and length - self.size < request.protected:
+            return False
+        return request.floor <= max(request.hole_start, self.floor_at(length))
 
     def has_left_prefix(self, request: Request) -> bool:
         """Tell whether the last `size` committed positions are all the request's own."""

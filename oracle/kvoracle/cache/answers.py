@@ -43,6 +43,8 @@ def _judge_leave_to_unlock(state: CacheState, name: str) -> None:
     """A scheduler acts on it. Withheld leave shows when a legal unlock is refused."""
     request = state.requests[name]
     window_start = max(0, request.row.committed - state.geometry.window)
+    if (in_flight := state.first_query_in_flight(name)) is not None:
+        window_start = max(0, in_flight + 1 - state.geometry.window)
     if request.swa_lock is SwaLock.RELEASED or window_start < request.row.protected:
         raise properties.LockMissing([(f"leave to drop the SWA lock of {name}", "no", "yes")])
 

@@ -1,9 +1,11 @@
 """What a scheduler can ask of a cache, as data. A token is a number below 256."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from kvoracle.commands import BeginGroup, Command, EndGroup, Growth
+from kvoracle.geometry import Feature
 
 
 class Tokens(NamedTuple):
@@ -113,16 +115,90 @@ class Flush(Command):
     verb = "flush"
 
 
+@dataclass(frozen=True)
+class Resume(OnRequest):
+    """Begin another turn in the same row."""
+
+    verb = "resume"
+    prompt: tuple[Tokens, ...]
+
+
+class Trim(OnRequest):
+    verb = "trim"
+
+
+class AbortTurn(OnRequest):
+    """Go back to the turn's start, or if it cannot, be retracted with the tokens before that."""
+
+    verb = "abort_turn"
+
+
+class Retire(Command):
+    """The oldest step in flight has run."""
+
+    verb = "retire"
+
+
+@dataclass(frozen=True)
+class OnCopy(Command):
+    copy: str
+
+
+@dataclass(frozen=True)
+class BackUp(OnCopy):
+    """Start to copy the device's longest match of all these tokens to the host."""
+
+    verb = "back_up"
+    tokens: tuple[Tokens, ...]
+
+
+@dataclass(frozen=True)
+class LoadBack(OnCopy):
+    """Start to copy the host's match of this prompt to the device, if it is the longer."""
+
+    verb = "load_back"
+    tokens: tuple[Tokens, ...]
+
+
+class WriteBack(OnCopy):
+    """Move unlocked pages of the cache's choice to the host: they go once the host has them."""
+
+    verb = "write_back"
+
+
+class Acknowledge(OnCopy):
+    verb = "acknowledge"
+
+
+@dataclass(frozen=True)
+class EvictHost(Command):
+    verb = "evict_host"
+    full: int = 0
+    swa: int = 0
+
+
+StartCopy = BackUp | LoadBack | WriteBack
+Launch = Prefill | Decode | Reserve
 Allocation = Prefill | Preallocate | Decode | Reserve
 Ending = Finish | Abort | Retract
+FEATURE_OF: dict[type[Command], Feature] = {
+    **dict.fromkeys((BackUp, LoadBack, WriteBack, Acknowledge, EvictHost), Feature.HOST),
+    **dict.fromkeys((Resume, Trim, AbortTurn), Feature.STREAMING),
+    Retire: Feature.OVERLAP,
+}
 CACHE_COMMANDS: tuple[type[Command], ...] = (
     *(Admit, AdmitShielded, Readmit, Prefill, Preallocate, Decode, Reserve, Commit),
     *(Checkpoint, Finish, Abort, Retract, UnlockSwa, Evict, Flush, BeginGroup, EndGroup),
+    *FEATURE_OF,
 )
 
 
 def spell(stretches: tuple[Tokens, ...]) -> bytes:
     return b"".join(bytes([token]) * times for token, times in stretches)
+
+
+def stretches(tokens: bytes) -> tuple[Tokens, ...]:
+    return tuple(Tokens(token, len(list(same))) for token, same in groupby(tokens))
 
 
 def requests_of(command: Command) -> list[str]:

@@ -35,6 +35,12 @@ class Data:
         if self._state.geometry.hybrid:
             self._swa[self._state.pools.mapping[slots]] = tags
 
+    def get(self, full: list[int], swa: list[int]) -> list[Tags]:
+        return [self._full.take(full, mode="wrap"), self._swa.take(swa, mode="wrap")]
+
+    def put(self, full: list[int], swa: list[int], tags: Sequence[Tags | int]) -> None:
+        self._full[full], self._swa[swa] = tags
+
     def forget_freed(self) -> None:
         """Or a page that was freed and taken again unwritten would seem to hold the right data."""
         pools = self._state.pools
@@ -68,12 +74,12 @@ class Data:
         tags: dict[bytes, Tags] = {}
         for page in sorted(pages, key=lambda page: -len(page.prefix)):
             if page.prefix not in tags:  # A leaf, whose tags are its ancestors' too.
-                path = self._state.path(page.prefix, len(page.prefix))
-                tags.update(zip(path, tags_of(page.prefix).reshape(-1, size), strict=True))
+                path = self._state.path(page.prefix, end := self._state.end_of(page.prefix))
+                tags.update(zip(path, tags_of(page.prefix[:end]).reshape(-1, size), strict=True))
 
         def subject(index: int) -> tuple[str, bytes]:
             key = pages[index // size].prefix
-            position = len(key) - size + index % size
+            position = self._state.end_of(key) - size + index % size
             return f"cached position {position}", key[: position + 1]
 
         self._read(

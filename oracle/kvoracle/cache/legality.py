@@ -12,17 +12,25 @@ from kvoracle.legality import PAGE_HELD, PEER_MAPPED, PEER_RELEASED, require
 from kvoracle.properties import Illegal
 
 
-def applies(kind: type[Command], variant: Variant) -> bool:
+def applies(kind: type[Command], geometry: Geometry) -> bool:
+    if kind in c.FEATURE_OF:
+        return c.FEATURE_OF[kind] in geometry.features
     if kind in (c.Preallocate, c.UnlockSwa):
-        return variant is Variant.HYBRID
-    return kind is not c.AdmitShielded or variant is not Variant.SINGLE
+        return geometry.hybrid
+    return kind is not c.AdmitShielded or geometry.variant is not Variant.SINGLE
 
 
 def check(state: CacheState, command: Command) -> None:
     """Raise `Illegal` unless the command may be given now. Asking for too much is legal."""
     variant, names = state.geometry.variant, c.requests_of(command)
-    require(applies(type(command), variant), f"a {variant} cache has no {command.verb}")
-    if isinstance(command, c.Allocation | c.Commit | c.Evict | c.Flush | BeginGroup):
+    if not applies(type(command), state.geometry):
+        lacks = (
+            f"without the {c.FEATURE_OF[type(command)]} feature "
+            if type(command) in c.FEATURE_OF
+            else ""
+        )
+        raise Illegal(f"a {variant} cache {lacks}has no {command.verb}")
+    if isinstance(command, c.Allocation | c.LoadBack | c.Commit | c.Evict | c.Flush | BeginGroup):
         require(not state.in_group, f"{command.verb} does not come inside a free group")
     if isinstance(command, BeginGroup):
         require(not command.breaks, "contracts are broken at the allocator layer only")
@@ -31,13 +39,32 @@ def check(state: CacheState, command: Command) -> None:
     elif isinstance(command, c.OnRequest | c.Allocation):
         require(bool(names), "the batch is empty")
         require(len(set(names)) == len(names), "a request is in the batch twice")
+        require(
+            len(state.flights) < 2 or not isinstance(command, c.Launch), "2 steps are in flight"
+        )
         for name in names:
-            require(name in state.requests, f"no request {name} is running")
+            request = state.requests.get(name)
+            require(request is not None and not request.ending, f"no request {name} is running")
+            may_overlap = isinstance(command, c.Launch | c.Finish | c.Abort)
+            require(
+                may_overlap or state.first_query_in_flight(name) is None, "its step is in flight"
+            )
             _check_request(state, command, state.requests[name])
-    elif isinstance(command, c.Evict):
-        require(variant is not Variant.SINGLE or not command.swa, "there is no SWA pool")
+    elif isinstance(command, c.OnCopy):
+        is_known, lands = command.copy in state.copies, isinstance(command, c.Acknowledge)
+        require(is_known == lands, f"copy {command.copy} is {'not ' * lands}in flight")
+        if isinstance(command, c.BackUp | c.LoadBack):
+            _check_tokens(command.tokens, state.geometry.row_length)
+    elif isinstance(command, c.Evict | c.EvictHost):
+        has_swa = state.geometry.hybrid or (
+            variant is Variant.PURE_SWA and type(command) is c.Evict
+        )
+        require(has_swa or not command.swa, "there is no SWA pool")
     elif isinstance(command, c.Flush):
         require(not state.requests, "a request is still running")
+        require(not state.copies, "a copy is in flight")
+    elif isinstance(command, c.Retire):
+        require(bool(state.flights), "no step is in flight")
     elif isinstance(command, EndGroup):
         require(state.in_group, "no group is open")
 
@@ -85,7 +112,7 @@ def _check_request(state: CacheState, command: Command, request: Request) -> Non
         require(not request.started, "it already has slots")
     elif not isinstance(command, c.Abort):
         require(request.started, "it has not been prefilled")
-    if isinstance(command, c.Decode | c.Reserve | c.Commit):
+    if isinstance(command, c.Decode | c.Reserve | c.Commit | c.Resume):
         require(not request.prompt_left, "its prompt is not done")
     if isinstance(command, c.Decode):
         _check_tokens(tuple(c.Tokens(token, 1) for _, token in command.batch), len(command.batch))
@@ -95,6 +122,10 @@ def _check_request(state: CacheState, command: Command, request: Request) -> Non
         require(0 < 2 * command.drafts <= room - state.page_size, "the drafts do not fit its row")
     elif isinstance(command, c.Commit):
         _check_tokens(command.accepted, request.drafted - row.committed)
+    elif isinstance(command, c.Resume):
+        _check_tokens(command.prompt, room)
+    elif isinstance(command, c.AbortTurn):
+        require(request.turn_start > 0, "it has no turn to abort")
     elif isinstance(command, c.UnlockSwa):
         require(request.swa_lock is SwaLock.HELD, "its SWA lock is already released")
         left_behind = row.committed - state.geometry.window >= row.protected

@@ -11,6 +11,7 @@ from kvoracle.cache import commands as c
 from kvoracle.cache import legality, prefixes, rows
 from kvoracle.cache.answers import judge_answers
 from kvoracle.cache.data import Data
+from kvoracle.cache.host import HostTier
 from kvoracle.cache.ownership import judge_ownership
 from kvoracle.cache.snapshot import CacheSnapshot
 from kvoracle.cache.state import CacheState, Request, SwaLock, describe
@@ -25,6 +26,7 @@ class CacheOracle(CacheState):
     def __init__(self, geometry: Geometry, caches_prefixes: bool = True) -> None:
         super().__init__(geometry, caches_prefixes)
         self._data = Data(self)
+        self._host_tier = self.host and HostTier(self, self._data)
 
     def check(self, command: Command) -> None:
         """Raise `Illegal` unless a legal scheduler may give this command now."""
@@ -34,11 +36,11 @@ class CacheOracle(CacheState):
         """Take a legal command as the target did. Raises what is unsafe, and returns the waste."""
         refused = isinstance(command, c.Allocation) and (result is None or result is False)
         waste = list(self._refusal_waste(command)) if refused else []
-        inserter = None
-        if isinstance(command, c.Checkpoint | c.Finish):
-            inserter = self.requests[command.request]
-            inserted_from = inserter.row.protected
         before = self.table
+        # Those that insert, each with where its own pages began.
+        self._inserters: list[tuple[Request, int]] = []
+        if self._host_tier:
+            waste += self._host_tier.begin(command, after)
 
         written = {} if refused else self._apply(command, after, waste)
         self._adopt_rows(command, refused, written, after)
@@ -50,8 +52,10 @@ class CacheOracle(CacheState):
         if isinstance(command, c.Evict | c.Flush):
             prefixes.judge_eviction(self, command, before)
         judge_answers(self, command, after.answers, written, before)
-        if inserter is not None and self.caches_prefixes:
-            waste += self._insert_waste(inserter, inserted_from)
+        if self._host_tier:
+            self._host_tier.judge(command, after)
+        for inserter in self._inserters if self.caches_prefixes else ():
+            waste += self._insert_waste(*inserter)
         return waste
 
     def _apply(
@@ -77,16 +81,46 @@ class CacheOracle(CacheState):
         elif isinstance(command, c.UnlockSwa):
             requests[command.request].swa_lock = SwaLock.RELEASED
         elif isinstance(command, c.Checkpoint):
-            requests[command.request].swa_lock = SwaLock.HELD
+            request = requests[command.request]
+            request.swa_lock = SwaLock.HELD
+            self._inserters.append((request, request.row.protected))
+        elif isinstance(command, c.Resume | c.Trim | c.AbortTurn):
+            self._take_turn(command, after)
         elif isinstance(command, c.Ending):
-            request = requests.pop(command.request)
-            if isinstance(command, c.Retract):
-                self.retracted[command.request] = request
+            requests[command.request].ending = command
+        elif isinstance(command, c.Retire):
+            del self.flights[0]
         elif isinstance(command, BeginGroup | EndGroup):
             self.pools.apply(command, None, self.pools.mapping)
         for name in lengths:
             requests[name].started = True
+        if self.geometry.overlap and isinstance(command, c.Launch):
+            self.flights.append({name: requests[name].row.committed for name in lengths})
+        self._release_ended()
         return {name: range(requests[name].row.committed, stop) for name, stop in lengths.items()}
+
+    def _take_turn(self, command: c.Resume | c.Trim | c.AbortTurn, after: CacheSnapshot) -> None:
+        request = self.requests[command.request]
+        request.drafted = 0
+        if isinstance(command, c.Resume):
+            request.turn_start = request.row.committed
+            request.tokens += c.spell(command.prompt)
+            request.prompt_length = len(request.tokens)
+        elif isinstance(command, c.AbortTurn):
+            start, request.turn_start = request.turn_start, 0
+            request.tokens, request.prompt_length = request.tokens[:start], start
+            request.row = request.row._replace(committed=start)
+            if command.request not in after.rows:  # Whether it can go back is policy.
+                request.ending = c.Retract(command.request)
+
+    def _release_ended(self) -> None:
+        for name, request in list(self.requests.items()):
+            if request.ending and self.first_query_in_flight(name) is None:
+                del self.requests[name]
+                if isinstance(request.ending, c.Retract):
+                    self.retracted[name] = request
+                elif isinstance(request.ending, c.Finish):
+                    self._inserters.append((request, request.row.protected))
 
     def _admit(self, command: c.Admit | c.Readmit, after: CacheSnapshot) -> list[Violation]:
         name = command.request
@@ -103,7 +137,7 @@ class CacheOracle(CacheState):
         if match > longest or not self.is_valid_match(tokens, match):
             raise properties.MatchInvalid(row)
         request.row = request.row._replace(committed=match, protected=match)
-        cached = sum(key in self.table for key in self.path(tokens, len(tokens) - 1))
+        cached = sum(key in self.table for key in self.path(tokens, self.end_of(tokens) - 1))
         request.branch = cached * self.page_size if cached * self.page_size > match else 0
         return [properties.MatchShort(row)] if match < longest else []
 
@@ -142,6 +176,8 @@ class CacheOracle(CacheState):
         for name, request in requests.items():
             computed = name in written and isinstance(command, c.Prefill | c.Commit)
             first_query = written[name].start if computed else request.row.committed - 1
+            if (in_flight := self.first_query_in_flight(name)) is not None:
+                first_query = min(first_query, in_flight)
             self._data.judge_request(name, request, first_query)
         self._data.judge_cache()
 
@@ -152,7 +188,7 @@ class CacheOracle(CacheState):
 
     def _insert_waste(self, request: Request, own_from: int) -> Iterator[Violation]:
         """All that it computed should now be cached, and its own part of the last window live."""
-        tokens, stop = request.tokens, request.row.committed
+        tokens, stop = request.tokens, request.row.committed - self.shift
         one_pool = self.geometry.variant is Variant.PURE_SWA
         if one_pool and (request.shield or stop > self.geometry.window):
             stop = min(stop, request.shield)  # The rest is the window's, and may have left.

@@ -1,4 +1,4 @@
-"""Every page is free, pending, or has one owner: a cached prefix or a request."""
+"""Every page is free, pending, or has one owner: a cached prefix, a request or a copy."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -50,6 +50,15 @@ def judge_ownership(state: CacheState, after: CacheSnapshot) -> None:
             pools.pair(first, peer - peer % size, count)
             if claim.peers is not None and list(claim.peers) != list(range(peer, peer + count)):
                 raise properties.PeerWrong([(f"the peers of {claim}", "one page", claim.peers)])
+
+    for name, copy in state.copies.items():
+        if copy.to_host == state.is_host:
+            for pool, owners, slots in zip(
+                (pools.full, pools.swa), (full_owners, swa_owners), copy.target, strict=True
+            ):
+                for start in range(0, len(slots), size):
+                    claim = Claim((f"copy {name}", start), slots[start : start + size], live=False)
+                    _own(pool, owners, slots[start] // size, claim)
 
     for pool, owners in [(pools.full, full_owners), (pools.swa, swa_owners)][: 1 + hybrid]:
         pool.put_all(HELD, PENDING if state.in_group else FREE)

@@ -7,16 +7,19 @@ from kvoracle.cache.state import CacheState, SwaLock, describe
 from kvoracle.commands import Command
 
 Table = dict[bytes, CachedPage]
+_UNLOCKING = (
+    c.Ending | c.Checkpoint | c.UnlockSwa | c.Preallocate | c.AbortTurn | c.Retire | c.Acknowledge
+)
 
 
 def read_table(state: CacheState, after: CacheSnapshot) -> Table:
     size, table = state.page_size, {page.prefix: page for page in after.pages}
     for page in after.pages:
-        key = page.prefix
+        key, end = page.prefix, state.end_of(page.prefix)
         for holds, expected, actual in (
             (table[key] is page, "once", "twice"),
-            (len(key) % size == 0 and len(page.slots) == size, "a whole page", "part of one"),
-            (len(key) == size or key[:-size] in table, "the page before it", "a gap"),
+            (end % size == 0 and len(page.slots) == size, "a whole page", "part of one"),
+            (end == size or key[:-size] in table, "the page before it", "a gap"),
             (page.live or state.geometry.hybrid, "live", "a tombstone with one pool"),
         ):
             if not holds:
@@ -38,7 +41,17 @@ def judge_locks(state: CacheState, command: Command, before: Table) -> None:
         if request.swa_lock is SwaLock.HELD:
             windows.update(state.path(request.tokens, protected, protected - window))
 
-    unlocks = isinstance(command, c.Ending | c.Checkpoint | c.UnlockSwa | c.Preallocate)
+    may_hold_full = set(paths)
+    for copy in state.copies.values():
+        may_hold_full.update(path := state.path(copy.prefix, state.end_of(copy.prefix)))
+        may_hold_swa.update(path)
+        if copy.to_host != state.is_host:  # It reads this tier.
+            full, swa = map(set, copy.source)
+            read = [table[key] for key in path if key in table]
+            paths.update(page.prefix for page in read if page.slots[0] in full)
+            windows.update(p.prefix for p in read if swa and state.pools.mapping[p.slots[0]] in swa)
+
+    unlocks = isinstance(command, _UNLOCKING)
     for key, old in before.items():
         new = table.get(key)
         if old.full_locked and key in paths and (new is None or new.slots[0] != old.slots[0]):
@@ -53,13 +66,13 @@ def judge_locks(state: CacheState, command: Command, before: Table) -> None:
 
     for name, request in state.requests.items():
         for key in state.path(request.tokens, request.row.protected):
-            span = slice(len(key) - state.page_size, len(key))
+            span = slice(state.end_of(key) - state.page_size, state.end_of(key))
             cached = list(table[key].slots) if key in table else "a cached page"
             if (slots := list(request.row.slots[span])) != cached:
                 raise properties.RowDetached([(f"{name}[{span.start}:{span.stop}]", cached, slots)])
 
     for key, page in table.items():
-        sides = [("full", page.full_locked, key in paths, key in paths)]
+        sides = [("full", page.full_locked, key in paths, key in may_hold_full)]
         if state.geometry.hybrid:
             sides.append(
                 ("SWA", page.swa_locked, page.live and key in windows, key in may_hold_swa)
@@ -87,11 +100,13 @@ def judge_sizes(state: CacheState, after: CacheSnapshot) -> None:
         raise properties.SizeWrong(wrong)
 
 
-def judge_eviction(state: CacheState, command: c.Evict | c.Flush, before: Table) -> None:
+def judge_eviction(
+    state: CacheState, command: c.Evict | c.EvictHost | c.Flush, before: Table
+) -> None:
     """Sufficient means that the demand is met, or that nothing unlocked remains."""
     size, table = state.page_size, state.table
     everything = len(before) * size
-    demands = (command.full, command.swa) if isinstance(command, c.Evict) else (everything, 0)
+    demands = (everything, 0) if isinstance(command, c.Flush) else (command.full, command.swa)
     freed_full = len(before) - len(table)
     freed_swa = sum(page.live for page in before.values()) - sum(p.live for p in table.values())
     for pool, demand, freed, left in zip(

@@ -15,11 +15,14 @@ def judge_row(state: CacheState, command: Command, name: str, row: Row, committe
     may_rise = isinstance(command, c.Admit | c.Readmit | c.Checkpoint)
     may_fall = isinstance(command, c.Preallocate)  # It cuts its match back to the tail's start.
     lowest, highest = 0 if may_fall else old.protected, committed if may_rise else old.protected
+    most = state.geometry.pages_for(committed) * size if isinstance(command, c.Trim) else allocated
     needed = max(committed, request.drafted)
     for what, value, holds, expected in (
         ("committed", row.committed, row.committed == committed, committed),
         ("allocated", allocated, allocated >= needed, f"at least {needed}"),
+        ("allocated", allocated, allocated <= most, f"at most {most}"),
         ("protected", row.protected, row.protected % size == 0, "whole pages"),
+        ("protected", row.protected, row.protected <= committed, f"at most {committed}"),
         ("protected", row.protected, lowest <= row.protected <= highest, f"{lowest} to {highest}"),
         ("floor", row.floor, row.floor % size == 0, "whole pages"),
         ("floor", row.floor, row.floor >= old.floor, f"at least {old.floor}"),

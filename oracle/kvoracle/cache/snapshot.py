@@ -8,6 +8,7 @@ from kvoracle.allocator import AllocatorSnapshot
 
 class CachedPage(NamedTuple):
     prefix: bytes  # Every token from position 0 to the end of this page, a byte each.
+    # With bigram keys, the prefix has the next token too.
     slots: Sequence[int]  # Its full slots.
     live: bool  # The cache counts it as having peers. Always true with one pool.
     full_locked: bool
@@ -23,6 +24,13 @@ class Row(NamedTuple):
     protected: int  # The cache owns the positions below this, and the request the rest.
     floor: int  # The request's own peers are gone from max(protected, shield) up to here.
     shield: int = 0
+
+
+class Copy(NamedTuple):
+    to_host: bool
+    prefix: bytes  # What the target tier will have.
+    source: tuple[list[int], list[int]]  # Full slots, and SWA slots.
+    target: tuple[list[int], list[int]]
 
 
 class Answers(NamedTuple):
@@ -44,3 +52,5 @@ class CacheSnapshot(NamedTuple):
     # In tokens, those that it reports of {full, swa}_{available, evictable, protected}.
     sizes: Mapping[str, int]
     answers: Answers = Answers()
+    host: "CacheSnapshot | None" = None  # It has no rows.
+    copies: Mapping[str, Copy] = {}

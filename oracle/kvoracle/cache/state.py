@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import groupby
 
 from kvoracle.allocator import AllocatorOracle
 from kvoracle.cache import commands as c
-from kvoracle.cache.snapshot import CachedPage, Row
+from kvoracle.cache.snapshot import CachedPage, Copy, Row
 from kvoracle.commands import Command
 from kvoracle.geometry import Geometry
 
@@ -27,6 +26,8 @@ class Request:
     drafted: int = 0  # Slots are reserved up to here.
     swa_lock: SwaLock = SwaLock.HELD
     row: Row = field(default=Row((), 0, 0, 0))
+    turn_start: int = 0  # Where it was last resumed, while that turn can be aborted.
+    ending: c.Ending | None = None  # Put off until its steps have retired.
 
     @property
     def prompt_left(self) -> int:
@@ -34,7 +35,9 @@ class Request:
 
 
 class CacheState:
-    def __init__(self, geometry: Geometry, caches_prefixes: bool = True) -> None:
+    def __init__(
+        self, geometry: Geometry, caches_prefixes: bool = True, is_host: bool = False
+    ) -> None:
         self.geometry = geometry
         self.page_size = geometry.page_size
         self.caches_prefixes = caches_prefixes
@@ -42,6 +45,11 @@ class CacheState:
         self.requests: dict[str, Request] = {}
         self.retracted: dict[str, Request] = {}
         self.table: dict[bytes, CachedPage] = {}  # By the tokens up to each page's end.
+        self.shift = int(geometry.bigram)  # By how much a page's key is longer than that.
+        self.flights: list[dict[str, int]] = []  # Each step's first query, by request.
+        self.is_host = is_host
+        self.host = CacheState(geometry.host, is_host=True) if geometry.host_pages else None
+        self.copies: dict[str, Copy] = {}
 
     @property
     def in_group(self) -> bool:
@@ -50,7 +58,21 @@ class CacheState:
     def path(self, tokens: bytes, stop: int, start: int = 0) -> list[bytes]:
         """The keys of the whole pages below `stop` that reach past `start`."""
         size = self.page_size
-        return [tokens[:end] for end in range(max(0, start) // size * size + size, stop + 1, size)]
+        ends = range(max(0, start) // size * size + size, stop + 1, size)
+        return [tokens[: end + self.shift] for end in ends]
+
+    def window_keys(self, tokens: bytes, stop: int) -> list[bytes]:
+        """Those whose peers a request of that length reads. With one pool, none."""
+        return self.path(tokens, stop, stop - self.geometry.window) if self.geometry.hybrid else []
+
+    def end_of(self, key: bytes) -> int:
+        return len(key) - self.shift
+
+    def is_live(self, key: bytes) -> bool:
+        return key in self.table and self.table[key].live
+
+    def first_query_in_flight(self, name: str) -> int | None:
+        return next((step[name] for step in self.flights if name in step), None)
 
     def peerless(self, row: Row) -> range:
         """The request's own positions whose peers are gone. The floor says nothing of the rest."""
@@ -61,13 +83,21 @@ class CacheState:
         """All of it is cached, and its last window is live."""
         if length % self.page_size or any(k not in self.table for k in self.path(tokens, length)):
             return False
-        window = self.path(tokens, length, length - self.geometry.window)
-        return not self.geometry.hybrid or all(self.table[key].live for key in window)
+        return all(map(self.is_live, self.window_keys(tokens, length)))
 
-    def longest_match(self, tokens: bytes) -> int:
-        """The last token is always computed, for its logits."""
-        lengths = range(0, len(tokens), self.page_size)
+    def longest_match(self, tokens: bytes, spare: bool = True) -> int:
+        """A prompt's last token is always computed, for its logits, and so is to `spare`."""
+        lengths = range(0, max(0, self.end_of(tokens) - spare) + 1, self.page_size)
         return next(length for length in reversed(lengths) if self.is_valid_match(tokens, length))
+
+    def has_room_for(self, tokens: bytes, length: int) -> bool:
+        """For a copy that makes this a valid match, by evicting anything else that is unlocked."""
+        path = set(self.path(tokens, length))
+        others = [page for key, page in self.table.items() if key not in path]
+        full = self.pools.full.free_count() + sum(not page.full_locked for page in others)
+        swa = self.pools.swa.free_count() + sum(p.live and not p.swa_locked for p in others)
+        peerless = sum(not self.is_live(key) for key in self.window_keys(tokens, length))
+        return len(path - self.table.keys()) <= full and peerless <= swa
 
     def lengths_after(self, command: Command) -> dict[str, int]:
         """How far an allocation must take each of its requests."""
@@ -99,13 +129,30 @@ class CacheState:
             p.live and not p.swa_locked for p in pages
         )
 
+    def stale_pages(self, command: Command) -> int:
+        """The batch's own peers that lie well behind their windows, with no step to read them.
+
+        Under overlap a floor lags, and a request could wait for ever on pages that it holds itself.
+        """
+        size, count = self.page_size, 0
+        for name in (
+            c.requests_of(command) if self.geometry.overlap and self.geometry.window else ()
+        ):
+            row = self.requests[name].row
+            if self.first_query_in_flight(name) is None:
+                needed_from = (
+                    row.committed // size - self.geometry.pages_for(self.geometry.window) - 2
+                )
+                count += max(0, needed_from - max(self.peerless(row).start, row.floor) // size)
+        return count
+
     def fits(self, command: Command) -> bool:
         """With all the eviction that the locks allow."""
-        full, swa = self.evictable()
-        room = min(self.pools.full.free_count() + full, self.pools.swa.free_count() + swa)
-        return self.demand(command) <= room
+        (full, swa), stale = self.evictable(), self.stale_pages(command)
+        full_room = self.pools.full.free_count() + full + (0 if self.geometry.hybrid else stale)
+        return self.demand(command) <= min(full_room, self.pools.swa.free_count() + swa + stale)
 
 
 def describe(tokens: bytes) -> str:
     """As a trace spells them."""
-    return " ".join(f"{token}*{len(list(same))}" for token, same in groupby(tokens)) or "nothing"
+    return " ".join(f"{token}*{times}" for token, times in c.stretches(tokens)) or "nothing"

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from kvcheck.allocator.adapter import AllocatorEngine
-from kvoracle.cache.snapshot import CachedPage, Row
+from kvoracle.cache.snapshot import CachedPage, CacheSnapshot, Copy, Row
 
 
 class CacheEngine(ABC):
@@ -85,6 +85,44 @@ class CacheEngine(ABC):
     def flush(self) -> None:
         """Drop all that is cached. No request is running."""
         raise NotImplementedError
+
+    def retire(self) -> None:
+        """With overlap: the oldest prefill, decode or reservation has run."""
+        raise NotImplementedError
+
+    def resume(self, request: str, prompt: bytes) -> None:
+        """Begin another turn in the same row, with that much more to prefill."""
+        raise NotImplementedError
+
+    def trim(self, request: str) -> None:
+        """Give back the pages past its committed length."""
+        raise NotImplementedError
+
+    def abort_turn(self, request: str) -> None:
+        """Go back to the last `resume`, or else release it as `retract` does."""
+        raise NotImplementedError
+
+    def back_up(self, copy: str, tokens: bytes) -> None:
+        """Start to copy the longest match to the host, unless there is no need or no room."""
+        raise NotImplementedError
+
+    def write_back(self, copy: str) -> None:
+        """Start to move unlocked pages to the host, likewise."""
+        raise NotImplementedError
+
+    def load_back(self, copy: str, prompt: bytes) -> None:
+        """Start to copy the host's match to the device, likewise."""
+        raise NotImplementedError
+
+    def acknowledge(self, copy: str) -> None:
+        raise NotImplementedError
+
+    def evict_host(self, full_tokens: int, swa_tokens: int) -> None:
+        raise NotImplementedError
+
+    def host_tier(self) -> tuple[CacheSnapshot | None, Mapping[str, Copy]]:
+        """A reader: what the host holds, and the copies in flight."""
+        return None, {}
 
     def free_group_begin(self) -> None:
         self.allocator.allocator.free_group_begin()

@@ -6,12 +6,13 @@ hold few of them. Lengths are aimed at the edges of pages and of the window.
 
 import heapq
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from dataclasses import replace
 
+from kvcheck.cache.feature_moves import FeatureMoves
 from kvcheck.configuration import Configuration
 from kvcheck.generator import Generator, Move, Proposer, name_for
 from kvcheck.picks import Picks
-from kvoracle import Geometry, Variant
+from kvoracle import Feature, Geometry, Variant
 from kvoracle.cache import commands as c
 from kvoracle.cache.state import CacheState, Request
 from kvoracle.commands import BeginGroup, Command, EndGroup, Growth
@@ -38,7 +39,25 @@ def draw_geometry(configuration: Configuration, picks: Picks) -> Geometry:
     swa_pages = 0
     if variant is Variant.HYBRID:
         swa_pages = sizes.swa_pages or picks.between(min(window_pages, pages) + 1, pages + 1)
-    return Geometry(variant, size, pages, swa_pages, window)
+    features = configuration.features
+    if not configuration.forces_features:  # Over a third of the sequences have none.
+        features = tuple(f for f in features if picks.one_in(2)) if picks.below(3) else ()
+    geometry = Geometry(variant, size, pages, swa_pages, window)
+    return with_features(
+        geometry, features, picks.one_of((pages, pages, 2 * pages, pages // 2 + 1, 2))
+    )
+
+
+def with_features(geometry: Geometry, features: tuple[Feature, ...], host_pages: int) -> Geometry:
+    host_pages = host_pages if Feature.HOST in features else 0
+    return replace(
+        geometry,
+        host_pages=host_pages,
+        host_swa_pages=-(-host_pages * geometry.swa_pages // geometry.pages),
+        bigram=Feature.BIGRAM in features,
+        overlap=Feature.OVERLAP in features,
+        streaming=Feature.STREAMING in features,
+    )
 
 
 class CacheGenerator(Generator):
@@ -47,6 +66,7 @@ class CacheGenerator(Generator):
         self._offers = offers
         self._names_used = 0
         self._scale = state.geometry.row_count // 8  # Large pools get large crowds.
+        self._features = FeatureMoves(state, self._new_name, self._new_tokens)
 
     def moves(self) -> list[Move]:
         table: list[tuple[type[Command], int, Proposer]] = [
@@ -69,20 +89,20 @@ class CacheGenerator(Generator):
             (EndGroup, 4, lambda picks: EndGroup()),
         ]
         needed = (c.Admit, c.Prefill, c.Checkpoint, c.Finish, c.Abort, EndGroup)
-        return [
-            Move(kind, weight, propose, optional=kind not in needed)
-            for kind, weight, propose in table
-            if self._offers(kind)
-        ]
+        moves = [Move(kind, weight, propose, kind not in needed) for kind, weight, propose in table]
+        return [move for move in (*moves, *self._features.moves()) if self._offers(move.kind)]
 
     def drain(self) -> Iterator[Command]:
         state = self._state
+        yield from self._features.wind_down()
         for name in list(state.requests):
             # Whichever of these the request's state allows.
             yield from (c.Finish(name), c.Checkpoint(name), c.Abort(name))
         yield EndGroup()
         if state.table:
             yield c.Evict(full=len(state.table) * state.page_size)
+        if state.host and state.host.table:
+            yield c.EvictHost(full=len(state.host.table) * state.page_size)
 
     def _admit(self, kind: type[c.Admit], picks: Picks) -> Command | None:
         state = self._state
@@ -90,13 +110,20 @@ class CacheGenerator(Generator):
             return None
         known = [request.tokens for request in state.requests.values()]
         known += heapq.nsmallest(4, state.table, key=lambda key: (-len(key), key))
+        known += heapq.nlargest(2, state.host.table) if state.host else ()
         base = picks.one_of(known) if known and not picks.one_in(6) else b""
         prompt = base[: self._length(picks)] if picks.one_in(3) else base
         beyond = picks.one_of((0, 1, self._length(picks), self._length(picks) - len(prompt)))
         prompt += bytes([picks.one_of(_TOKENS)]) * max(beyond, not prompt)
         prompt = prompt[: state.geometry.pages * state.page_size + picks.one_of((0, 0, 1))]
+        return kind(self._new_name(), c.stretches(prompt))
+
+    def _new_name(self) -> str:
         self._names_used += 1
-        return kind(name_for(self._names_used - 1), _stretches(prompt))
+        return name_for(self._names_used - 1)
+
+    def _new_tokens(self, picks: Picks) -> bytes:
+        return bytes([picks.one_of(_TOKENS)]) * (1 if picks.one_in(3) else self._length(picks))
 
     def _retract(self, picks: Picks) -> Command | None:
         has_room = len(self._state.retracted) < _MOST_RETRACTED
@@ -171,7 +198,11 @@ class CacheGenerator(Generator):
         return propose
 
     def _batch(self, ready: Callable[[Request], bool], picks: Picks) -> list[str]:
-        names = [name for name, request in self._state.requests.items() if ready(request)]
+        names = [
+            name
+            for name, request in self._state.requests.items()
+            if ready(request) and not request.ending
+        ]
         return picks.some_of(names, picks.one_of((1, 2, len(names))))
 
     def _seldom_refused(self, command: Command, picks: Picks) -> Command | None:
@@ -182,7 +213,3 @@ class CacheGenerator(Generator):
         size, window = self._state.page_size, self._state.geometry.window
         edge = picks.one_of((1, 0, 2, 3, 4)) * size + picks.one_of((0, 1, 1, 2)) * window
         return max(1, edge + picks.one_of((0, 1, -1, picks.below(size))))
-
-
-def _stretches(tokens: bytes) -> tuple[c.Tokens, ...]:
-    return tuple(c.Tokens(token, len(list(same))) for token, same in groupby(tokens))

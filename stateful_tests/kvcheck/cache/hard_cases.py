@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby, takewhile
 
+from kvcheck.cache import feature_cases
 from kvcheck.failures import Situation
 from kvcheck.hard_cases import HardCases
 from kvoracle import Variant
@@ -11,7 +12,7 @@ from kvoracle.cache.snapshot import CachedPage
 from kvoracle.cache.state import CacheState, Request, SwaLock
 from kvoracle.commands import BeginGroup, Command
 
-ALL = HardCases()
+ALL = HardCases(feature_cases.ALL)
 _define = ALL.define
 
 EVICTS_FULL = _define("an allocation that must evict full pages", c.Finish)
@@ -47,6 +48,7 @@ PEERS_UNDER_LOCK = _define("an eviction of peers under a full lock", c.Evict, c.
 
 def reached(state: CacheState, command: Command, situation: Situation) -> Iterator[str]:
     """By a legal command that is about to run."""
+    yield from feature_cases.reached(state, command)
     if isinstance(command, c.Allocation):
         yield from _by_allocation(state, command)
     elif isinstance(command, c.Admit):
@@ -88,7 +90,7 @@ def _by_allocation(state: CacheState, command: c.Allocation) -> Iterator[str]:
 
 
 def _by_match(state: CacheState, prompt: bytes) -> Iterator[str]:
-    pages = _cached(state, prompt, len(prompt) - 1)
+    pages = _cached(state, prompt, state.end_of(prompt) - 1)
     if not pages:
         return
     if state.longest_match(prompt) < len(pages) * state.page_size:
@@ -101,7 +103,7 @@ def _by_match(state: CacheState, prompt: bytes) -> Iterator[str]:
         yield SHORT_WINDOW
     end = pages[-1].prefix
     if any(
-        request.row.protected > len(end) and request.tokens.startswith(end)
+        request.row.protected > state.end_of(end) and request.tokens.startswith(end)
         for request in state.requests.values()
     ):
         yield SPLIT_UNDER_LOCK
@@ -133,19 +135,23 @@ def _by_insert(state: CacheState, command: c.OnRequest, request: Request) -> Ite
         yield RELOCK
     if peerless and state.geometry.variant is Variant.PURE_SWA:
         yield ALL_SWA_HOLE
-    met = _cached(state, request.tokens, row.committed, row.protected)
+    met = _cached(state, request.tokens, row.committed - state.shift, row.protected)
     if any(page.live for page in met):
         yield DUPLICATE
     # A checkpoint may first raise the floor, by as much as its policy likes.
     is_final = isinstance(command, c.Finish)
     peers_from = row.floor if is_final else row.committed - state.geometry.window
     for page in met:
-        if not page.live and len(page.prefix) > peers_from:
+        if not page.live and state.end_of(page.prefix) > peers_from:
             yield LOCKED_REVIVAL if page.full_locked else REVIVAL
             if state.in_group:
                 yield GROUPED_LOCKED_REVIVAL if page.full_locked else GROUPED_REVIVAL
     if is_final and peerless:
-        edge = [page.live for page in met if 0 <= len(page.prefix) - row.floor <= state.page_size]
+        edge = [
+            page.live
+            for page in met
+            if 0 <= state.end_of(page.prefix) - row.floor <= state.page_size
+        ]
         if edge == [True, True]:
             yield FLOOR_IN_DUPLICATE
         if edge == [False, False]:

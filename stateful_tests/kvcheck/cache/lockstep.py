@@ -33,12 +33,12 @@ class CacheLockstep(Lockstep):
         self._spy = CallSpy(engine.allocator, setup.geometry)
 
     def offers(self, kind: type[Command]) -> bool:
-        applies = legality.applies(kind, self.setup.geometry.variant)
+        applies = legality.applies(kind, self.setup.geometry)
         return applies and _method(kind) in self.engine.operations
 
     def unchecked_operations(self) -> set[str]:
-        variant = self.setup.geometry.variant
-        needed = {_method(kind) for kind in c.CACHE_COMMANDS if legality.applies(kind, variant)}
+        geometry = self.setup.geometry
+        needed = {_method(kind) for kind in c.CACHE_COMMANDS if legality.applies(kind, geometry)}
         if not self.engine.caches_prefixes:
             needed.discard(c.UnlockSwa.verb)  # It has no locks.
         return needed - self.engine.operations.keys()
@@ -85,7 +85,9 @@ class CacheLockstep(Lockstep):
         try:
             answers = getattr(engine, "answers", Answers)()  # An engine need not give any.
             pages = engine.cached_pages()
-            return CacheSnapshot(allocator, pages, engine.rows(), engine.sizes(), answers)
+            return CacheSnapshot(
+                allocator, pages, engine.rows(), engine.sizes(), answers, *engine.host_tier()
+            )
         except CheckError:
             raise
         except Exception as error:
@@ -107,7 +109,13 @@ class CacheLockstep(Lockstep):
             return command.requests, command.drafts
         if isinstance(command, c.Commit):
             return command.request, c.spell(command.accepted)
-        if isinstance(command, c.Evict):
+        if isinstance(command, c.Resume):
+            return command.request, c.spell(command.prompt)
+        if isinstance(command, c.BackUp | c.LoadBack):
+            return command.copy, c.spell(command.tokens)
+        if isinstance(command, c.OnCopy):
+            return (command.copy,)
+        if isinstance(command, c.Evict | c.EvictHost):
             return command.full, command.swa
         return tuple(c.requests_of(command))
 

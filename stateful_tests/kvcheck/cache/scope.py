@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable, Iterator
 
+from kvcheck.cache.generator import with_features
 from kvcheck.configuration import Configuration
+from kvcheck.generator import name_for
 from kvcheck.scope import Scope
 from kvoracle import Geometry, Variant
 from kvoracle.cache import commands as c
@@ -26,8 +28,9 @@ class CacheScope(Scope):
         variant, size, sizes = configuration.variant, configuration.page_size, configuration.sizes
         windows = [sizes.window] if sizes.window else range(size, 2 * size)
         swa_pages = (sizes.swa_pages or 4) if variant is Variant.HYBRID else 0
+        features = configuration.features if configuration.forces_features else ()
         return [
-            Geometry(variant, size, sizes.pages or 5, swa_pages, window)
+            with_features(Geometry(variant, size, sizes.pages or 5, swa_pages, window), features, 3)
             for window in ([0] if variant is Variant.SINGLE else windows)
         ]
 
@@ -54,17 +57,29 @@ class CacheScope(Scope):
         if any(request.started for request in state.requests.values()):
             yield BeginGroup()
         yield EndGroup()
+        yield from self._of_features(f"copy_{name_for(len(steps))}")
+
+    def _of_features(self, new_copy: str) -> Iterator[Command]:
+        state = self._state
+        yield c.Retire()
+        for name in state.requests:
+            yield from (c.Resume(name, (c.Tokens(0, 1),)), c.Trim(name), c.AbortTurn(name))
+        if state.host is not None:
+            everything = (c.Tokens(0, 3 * state.page_size + 2),)
+            yield from (c.BackUp(new_copy, everything), c.LoadBack(new_copy, everything))
+            yield from (c.WriteBack(new_copy), c.EvictHost(full=1), c.EvictHost(swa=1))
+            yield from map(c.Acknowledge, state.copies)
 
     def key(self, steps: list[Command]) -> Hashable:
         state = self._state
         return (
             _admitted_count(steps),
             state.in_group,
-            frozenset(page._replace(slots=(), peers=None) for page in state.table.values()),
             frozenset((name, _shape(request)) for name, request in state.requests.items()),
             frozenset((name, r.tokens, r.shield) for name, r in state.retracted.items()),
-            bytes(sorted(state.pools.full.state)),
-            bytes(sorted(state.pools.swa.state)),
+            tuple(frozenset(step.items()) for step in state.flights),
+            tuple((x.to_host, x.prefix, *map(len, x.target)) for x in state.copies.values()),
+            *(_tier(tier) for tier in (state, state.host) if tier),
         )
 
     def _admissions(self, admitted_count: int) -> Iterator[Command]:
@@ -81,6 +96,11 @@ class CacheScope(Scope):
 
 def _admitted_count(steps: list[Command]) -> int:
     return sum(isinstance(step, c.Admit) for step in steps)
+
+
+def _tier(state: CacheState) -> Hashable:
+    pages = frozenset(page._replace(slots=(), peers=None) for page in state.table.values())
+    return pages, bytes(sorted(state.pools.full.state)), bytes(sorted(state.pools.swa.state))
 
 
 def _shape(request: Request) -> Hashable:

@@ -12,10 +12,14 @@ def situation(state: CacheState, command: Command) -> Situation:
     for pool in {pools.full, pools.swa}:
         if state.demand(command) > pool.free_count():
             facts.add(f"with the {pool.label} pool short")
+    if state.geometry.bigram:
+        facts.add("with bigram keys")
     for name in c.requests_of(command):
         if (request := state.requests.get(name)) is None:
             continue
         row = request.row
+        if state.first_query_in_flight(name) is not None:
+            facts.add("with its step in flight")
         if request.shield:
             facts.add("shielded")
         if window and row.committed > window:

@@ -38,7 +38,9 @@ class Walk:
 
         Half of the time, those that lead to one hard case are among the favoured.
         """
-        leads = picks.one_of(self._layer.hard_cases).leads if picks.one_in(2) else ()
+        features = self.lockstep.setup.geometry.features
+        cases = [case for case in self._layer.hard_cases if case.is_possible_with(features)]
+        leads = picks.one_of(cases).leads if picks.one_in(2) else ()
 
         def emphasis(move: Move) -> int:
             drawn = picks.one_of((1, 1, _FAVOUR, 0) if move.optional else (1, 2))

@@ -118,7 +118,7 @@ FAULTS = [
         Edit(
             _ADOPT,
             "request.protected = end",
-            "rematch = max(request.protected, self._tree.match(request.tokens, end)[1])\n"
+            "rematch = max(request.protected, self._tree.match(keys, end)[1])\n"
             "request.protected = rematch if keeps_running else end",
         ),
     ),
@@ -137,7 +137,7 @@ FAULTS = [
         kinds.NEEDED,
         Edit(
             "cache.reclaimer:Reclaimer.make_room",
-            "advance_floor(request, request.committed)",
+            "advance_floor(request, request.frontier)",
             "advance_floor(request, request.allocated)",
         ),
     ),

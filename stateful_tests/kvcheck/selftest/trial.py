@@ -1,6 +1,7 @@
 """`kvcheck selftest`: the search of `kvcheck run`, told only which layer a fault is in."""
 
 import json
+import signal
 import statistics
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from kvcheck.errors import CheckError
 from kvcheck.files import check_writable, write_text
 from kvcheck.report import FORMAT, Report
 from kvcheck.search import Search
-from kvcheck.selftest import allocator_faults, cache_faults
+from kvcheck.selftest import allocator_faults, cache_faults, feature_faults
 from kvcheck.selftest.planting import Fault, plant
 from kvcheck.syntax import suggestion
 from kvcheck.worker import Worker
@@ -27,6 +28,7 @@ CATALOGUE = {
         (allocator_faults.FAULTS, Selection("allocator", options=_OFF)),
         (allocator_faults.CONTRACT_FAULTS, Selection("allocator", options=_STRICT)),
         (cache_faults.FAULTS, Selection("cache", options=_OFF)),
+        (feature_faults.FAULTS, Selection("cache", options=_OFF)),
     )
     for fault in faults
 }
@@ -42,6 +44,7 @@ def run_trials(
             raise CheckError(f"there is no fault {name!r}{suggestion(name, CATALOGUE)}")
     if json_path is not None:
         check_writable(json_path)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job is a Ctrl-C.
     results: list[dict[str, Any]] = []
     print(_row("fault", "caught by", "seconds", "steps"))
     try:

@@ -7,7 +7,7 @@ from typing import Any
 from kvcheck.configuration import Configuration, Setup
 from kvcheck.errors import CheckError
 from kvcheck.syntax import suggestion
-from kvoracle import Variant
+from kvoracle import Feature, Variant
 
 BOOLEAN = ("false", "true")
 
@@ -65,6 +65,10 @@ class Target(ABC):
         if spelling not in values:
             raise CheckError(f"option {name} must be one of {', '.join(values)}, not {value!r}")
         return spelling
+
+    def features(self, configuration: Configuration) -> tuple[Feature, ...]:
+        """Those that such a cache can be built with."""
+        return ()
 
     def checks_contracts(self, configuration: Configuration) -> bool:
         """Whether its engines report broken contracts, so that breaking them is a fair test."""

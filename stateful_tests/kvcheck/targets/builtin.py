@@ -10,7 +10,7 @@ from kvcheck.targets import builtin_fingerprints
 from kvcheck.targets.base import BOOLEAN, Target
 from kvcheck.targets.builtin_cache import BuiltinCache
 from kvcheck.targets.builtin_kernels import has_triton, watch_kernels
-from kvoracle import Variant
+from kvoracle import Feature, Variant
 
 _LEVELS = ("off", "warn", "strict")
 _INTERPRETER_COST = 20.0
@@ -42,6 +42,10 @@ class Builtin(Target):
         if self.device == "cuda" and has_triton():  # Interpreting is slow, so it is asked for.
             options["backend"] = ("triton", "torch")
         return options
+
+    def features(self, configuration: Configuration) -> tuple[Feature, ...]:
+        has_tree = dict(configuration.options).get("cache") != "chunk"
+        return tuple(Feature) if has_tree else (Feature.OVERLAP, Feature.STREAMING)
 
     def checks_contracts(self, configuration: Configuration) -> bool:
         level = dict(configuration.options)["contracts"]

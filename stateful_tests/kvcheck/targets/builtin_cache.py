@@ -1,6 +1,7 @@
 """kvpool's caches as an engine for the cache layer."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -8,12 +9,16 @@ import kvpool
 from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.cache.engine import CacheEngine, pages_of_node
 from kvcheck.targets import builtin_fingerprints
-from kvoracle.cache.snapshot import Answers, CachedPage, Row
+from kvoracle.cache import snapshot
+from kvoracle.cache.commands import FEATURE_OF
+from kvoracle.cache.snapshot import Answers, CachedPage, CacheSnapshot, Row
 from kvoracle.geometry import Geometry, Variant
+from kvpool.cache import Copy
 
 _OPERATIONS = (
     *("admit", "prefill", "decode", "reserve", "commit", "checkpoint"),
     *("finish", "abort", "retract", "evict", "flush", "free_group_begin", "free_group_end"),
+    *(kind.verb for kind in FEATURE_OF),
 )
 
 
@@ -33,12 +38,22 @@ class BuiltinCache(CacheEngine):
         self.requests: dict[str, kvpool.Request] = {}
         self._told = Answers()
         self._slots_told: Tensor | None = None
-        self.cache = (kvpool.RadixCache if self.caches_prefixes else kvpool.ChunkCache)(
-            allocator.allocator,
-            row_count=geometry.row_count,
-            row_length=geometry.row_length,
-            window=geometry.window or None,
-            eviction_interval=int(options.get("interval", "1")),
+        self._copies: dict[str, Copy] = {}
+        self._host_pools: AllocatorEngine | None = None
+        arguments: dict[str, Any] = {
+            "row_count": geometry.row_count,
+            "row_length": geometry.row_length,
+            "window": geometry.window or None,
+            "eviction_interval": int(options.get("interval", "1")),
+            "overlap": geometry.overlap,
+        }
+        if geometry.host_pages:
+            arguments["host"] = host = _host_allocator(geometry.host)
+            self._host_pools = AllocatorEngine(host, kvpool.PoolAllocator.list_free_pages)
+        self.cache: Any = (
+            kvpool.RadixCache(allocator.allocator, bigram=geometry.bigram, **arguments)
+            if self.caches_prefixes
+            else kvpool.ChunkCache(allocator.allocator, **arguments)
         )
 
     def admit(self, request: str, prompt: bytes, shielded: bool) -> None:
@@ -75,10 +90,12 @@ class BuiltinCache(CacheEngine):
         self.cache.unlock_swa(self.requests[request])
 
     def finish(self, request: str) -> None:
-        self.cache.finish(self.requests.pop(request))
+        self.cache.finish(self.requests[request])
+        self._forget_released()
 
     def abort(self, request: str) -> None:
-        self.cache.abort(self.requests.pop(request))
+        self.cache.abort(self.requests[request])
+        self._forget_released()
 
     def retract(self, request: str) -> None:
         self.cache.retract(self.requests.pop(request))
@@ -89,6 +106,35 @@ class BuiltinCache(CacheEngine):
     def flush(self) -> None:
         self.cache.flush()
 
+    def retire(self) -> None:
+        released = self.cache.retire()
+        self.requests = {name: r for name, r in self.requests.items() if r not in released}
+
+    def resume(self, request: str, prompt: bytes) -> None:
+        self.cache.resume(self.requests[request], prompt)
+
+    def trim(self, request: str) -> None:
+        self.cache.trim(self.requests[request])
+
+    def abort_turn(self, request: str) -> None:
+        if self.cache.abort_turn(self.requests[request]) is not None:
+            del self.requests[request]
+
+    def back_up(self, copy: str, tokens: bytes) -> None:
+        self._note(copy, self.cache.host.back_up(tokens))
+
+    def write_back(self, copy: str) -> None:
+        self._note(copy, self.cache.host.write_back())
+
+    def load_back(self, copy: str, prompt: bytes) -> None:
+        self._note(copy, self.cache.host.load_back(prompt))
+
+    def acknowledge(self, copy: str) -> None:
+        self.cache.host.acknowledge(self._copies.pop(copy))
+
+    def evict_host(self, full_tokens: int, swa_tokens: int) -> None:
+        self.cache.host.evict(full_tokens, swa_tokens)
+
     def fingerprint(self) -> Hashable:
         return builtin_fingerprints.of_cache(self.cache)
 
@@ -98,7 +144,7 @@ class BuiltinCache(CacheEngine):
         slots, self._slots_told = self._slots_told, None
         requests, may_unlock = self.requests.items(), None
         if "unlock_swa" in self.operations:
-            may_unlock = {name: self.cache.can_unlock_swa(request) for name, request in requests}
+            may_unlock = {name: r.running and self.cache.can_unlock_swa(r) for name, r in requests}
         return told._replace(
             prompt_left={name: request.prompt_left for name, request in requests},
             may_unlock=may_unlock,
@@ -107,10 +153,49 @@ class BuiltinCache(CacheEngine):
         )
 
     def cached_pages(self) -> Sequence[CachedPage]:
+        return self._pages_of(self.cache)
+
+    def host_tier(self) -> tuple[CacheSnapshot | None, Mapping[str, snapshot.Copy]]:
+        if self._host_pools is None:
+            return None, {}
+        host, variant = self.cache.host, self._geometry.host.variant
+        pools, _ = self._host_pools.snapshot(variant)
+        copies = {
+            name: snapshot.Copy(
+                copy.to_host,
+                bytes(copy.tokens),
+                (copy.full_source.tolist(), copy.swa_source.tolist()),
+                (copy.full_target.tolist(), copy.swa_target.tolist()),
+            )
+            for name, copy in self._copies.items()
+        }
+        return CacheSnapshot(pools, self._pages_of(host), {}, _sizes_of(host, variant)), copies
+
+    def rows(self) -> Mapping[str, Row]:
+        """From the table that attention reads, which a request's own view might not be part of."""
+        table = self.cache.row_table
+        return {
+            name: Row(
+                table[
+                    request.row,
+                    : len(self.cache.slots(request)) if request.running else request.allocated,
+                ].tolist(),
+                request.committed,
+                request.protected,
+                request.floor,
+                request.shield,
+            )
+            for name, request in self.requests.items()
+        }
+
+    def sizes(self) -> Mapping[str, int]:
+        return _sizes_of(self.cache, self._geometry.variant)
+
+    def _pages_of(self, tier: Any) -> list[CachedPage]:
         pages: list[CachedPage] = []
         prefix = b""
-        for run in self.cache.cached_runs():
-            prefix = prefix[: run.start] + bytes(run.tokens)
+        for run in tier.cached_runs():
+            prefix = prefix[: run.start and run.start + self._geometry.bigram] + bytes(run.tokens)
             pages += pages_of_node(
                 prefix,
                 run.slots.tolist(),
@@ -121,26 +206,28 @@ class BuiltinCache(CacheEngine):
             )
         return pages
 
-    def rows(self) -> Mapping[str, Row]:
-        """From the table that attention reads, which a request's own view might not be part of."""
-        table = self.cache.row_table
-        return {
-            name: Row(
-                table[request.row, : len(self.cache.slots(request))].tolist(),
-                request.committed,
-                request.protected,
-                request.floor,
-                request.prompt_length if request.shield else 0,
-            )
-            for name, request in self.requests.items()
-        }
+    def _note(self, name: str, copy: Copy | None) -> None:
+        if copy is not None:
+            self._copies[name] = copy
 
-    def sizes(self) -> Mapping[str, int]:
-        states = self.cache.sizes()._asdict()
-        sizes = {f"full_{state}": counts.full for state, counts in states.items()}
-        if self._geometry.variant is not Variant.SINGLE:
-            sizes |= {f"swa_{state}": counts.swa for state, counts in states.items()}
-        return sizes
+    def _forget_released(self) -> None:
+        """One that has ended keeps its row while a step of its is in flight."""
+        self.requests = {n: r for n, r in self.requests.items() if r.running or r.queries_in_flight}
 
     def _columns(self, batch: Sequence[tuple[str, int]]) -> tuple[list[kvpool.Request], list[int]]:
         return [self.requests[name] for name, _ in batch], [number for _, number in batch]
+
+
+def _sizes_of(tier: Any, variant: Variant) -> dict[str, int]:
+    states = tier.sizes()._asdict()
+    sizes = {f"full_{state}": counts.full for state, counts in states.items()}
+    if variant is not Variant.SINGLE:
+        sizes |= {f"swa_{state}": counts.swa for state, counts in states.items()}
+    return sizes
+
+
+def _host_allocator(host: Geometry) -> kvpool.HybridAllocator | kvpool.PoolAllocator:
+    size, size_swa = host.pages * host.page_size, host.swa_pages * host.page_size
+    if host.hybrid:
+        return kvpool.HybridAllocator(size, size_swa, host.page_size, backend="torch")
+    return kvpool.PoolAllocator(size, host.page_size, backend="torch")

@@ -13,8 +13,13 @@ def of_allocator(allocator: Any) -> Hashable:
 
 def of_cache(cache: Any) -> Hashable:
     """Where nodes are split, and the order in which they would be evicted."""
-    if (tree := getattr(cache._prefixes, "_tree", None)) is None:
-        return ()
+    if (host := getattr(cache, "_host", None)) is not None:
+        demotions = tuple(copy._demotes_from for copy in host.copies)
+        return _of_tree(cache._tree), _of_tree(host._host.tree), demotions
+    return _of_tree(cache._tree) if hasattr(cache, "_tree") else ()
+
+
+def _of_tree(tree: Any) -> Hashable:
     full, swa = (tuple(map(_prefix, _oldest_first(pool))) for pool in (tree.full, tree.swa))
     return frozenset(map(_prefix, tree.nodes())), full, swa
 

@@ -10,7 +10,7 @@ from kvcheck.targets.sglang import loader, source
 from kvcheck.targets.sglang.allocators import KVPOOL, OWN, Allocators, fingerprint, free_pages
 from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.cache.layer import CacheLayer
-from kvoracle import Variant
+from kvoracle import Feature, Variant
 
 _PAGED_ONLY = frozenset({"alloc_extend", "alloc_decode", "alloc_extend_swa_tail"})
 _INTERPRETER_COST = 20.0
@@ -69,6 +69,10 @@ class SGLang(Target):
         )
         kernels = self._kernel_modes if has_kernel else self._kernel_modes[:1]
         return {"need_sort": BOOLEAN, "kernels": kernels}
+
+    def features(self, configuration: Configuration) -> tuple[Feature, ...]:
+        has_tree = dict(configuration.options)["cache"] != catalog.CHUNK
+        return (Feature.BIGRAM,) if has_tree else ()
 
     def step_cost(self, configuration: Configuration) -> float:
         options = dict(configuration.options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -25,8 +26,9 @@ _NO_PENALTIES = Imitation(
 _STAGES = {
     "prefill": (Stage.ADMITTED, Stage.BETWEEN_CHUNKS),
     "checkpoint": (Stage.PREFILLED,),
-    "decode": (Stage.RUNNING,),
-    "reserve": (Stage.RUNNING,),
+    "decode": (Stage.RUNNING, Stage.ABOUT_TO_DECODE),
+    "reserve": (Stage.RUNNING, Stage.ABOUT_TO_DECODE),
+    "finish": (Stage.PREFILLED, Stage.BETWEEN_CHUNKS, Stage.RUNNING),
     "commit": (Stage.VERIFYING,),
     "retract": (Stage.RUNNING,),
     "unlock_swa": (Stage.RUNNING,),
@@ -43,7 +45,7 @@ class SGLangCache(CacheEngine):
         self._retracted: dict[str, Request] = {}
         self._in_group = False
         self._is_rust = core_of(tree) == catalog.RUST
-        self._token_by_slot: dict[int, int] = {}
+        self._token_by_slot: dict[int, Any] = {}
         self.allocator = AllocatorEngine(
             tree.token_to_kv_pool_allocator, free_pages, fingerprint=fingerprint
         )
@@ -129,6 +131,7 @@ class SGLangCache(CacheEngine):
             return None
         for name, token in batch:
             self._requests[name].req.output_ids.append(token)
+            self._requests[name].stage = Stage.RUNNING
         running.prepare_for_decode()
         slots: Tensor = running.out_cache_loc
         return slots
@@ -183,6 +186,7 @@ class SGLangCache(CacheEngine):
         running.forward_mode = self._api.forward_modes.DECODE
         with self._api.early_unlock_switch.override(True), _next_token_sampled(running.reqs):
             running.maybe_evict_swa()
+        self._requests[request].stage = Stage.ABOUT_TO_DECODE
 
     @blamed
     def evict(self, full_tokens: int, swa_tokens: int) -> None:
@@ -227,7 +231,8 @@ class SGLangCache(CacheEngine):
         for request in self._requests.values():
             row = request.row(self._tree)
             own = slice(row.protected, row.committed)
-            self._token_by_slot.update(zip(row.slots[own], request.tokens[own], strict=False))
+            keys = list(pairwise(request.tokens)) if self._geometry.bigram else request.tokens
+            self._token_by_slot.update(zip(row.slots[own], keys[own], strict=False))
 
     def _fits(self, page_count: int) -> bool:
         """SGLang raises when a prefill finds no room, and relies on a budget to prevent that."""

@@ -16,6 +16,7 @@ class Stage(Enum):
     PREFILLED = auto()  # The result of a chunk is still to be processed.
     BETWEEN_CHUNKS = auto()
     RUNNING = auto()
+    ABOUT_TO_DECODE = auto()  # Its window has moved for a step that has no slot yet.
     VERIFYING = auto()  # Its drafts are in flight.
 
 

@@ -93,6 +93,7 @@ class Scene:
             req_to_token_pool=rows,
             token_to_kv_pool_allocator=allocator,
             page_size=size,
+            is_eagle=geometry.bigram,
             sliding_window_size=window,
             chunked_prefill_size=_SERVER_ARGUMENTS["chunked_prefill_size"],
         )

@@ -54,13 +54,20 @@ def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
     stack = [(child, b"") for child in tree.root_node.children.values()]
     while stack:
         node, above = stack.pop()
-        prefix = above + bytes(list(node.key))
+        prefix = above + _tokens_of(list(node.key), is_first=not above)
         pages += read(node, prefix)
         stack += [(child, prefix) for child in node.children.values()]
     return pages
 
 
-def rust_pages(core: Any, geometry: Geometry, tokens: Mapping[int, int]) -> list[CachedPage]:
+def _tokens_of(key: list[Any], is_first: bool) -> bytes:
+    """A bigram key lists pairs, each of which begins with the token that ends the one before."""
+    if not key or isinstance(key[0], int):
+        return bytes(key)
+    return bytes(key[0][:is_first]) + bytes(second for _, second in key)
+
+
+def rust_pages(core: Any, geometry: Geometry, tokens: Mapping[int, Any]) -> list[CachedPage]:
     """The Rust core shows no nodes and no keys, only chains of slots.
 
     So a slot stands for the token that was last written to it, which `tokens` gives. A wrong key
@@ -88,7 +95,8 @@ def rust_pages(core: Any, geometry: Geometry, tokens: Mapping[int, int]) -> list
             raise CheckError("SGLang's Rust core does not list its slots depth first")
         path.append(slot)
         if len(path) % size == 0:
-            prefix = bytes(tokens.get(cached, 0) for cached in path)
+            unwritten = (0, 0) if geometry.bigram else 0
+            prefix = _tokens_of([tokens.get(cached, unwritten) for cached in path], is_first=True)
             swa_locked = slot in live and slot not in swa_unlocked
             pages.append(
                 CachedPage(prefix, path[-size:], slot in live, slot not in unlocked, swa_locked)
