@@ -10,7 +10,7 @@ from objects import common, scene
 from kvcheck import SyncWatch
 from kvoracle import Geometry, Variant
 
-for cache in ("chunk", "radix"):
+for cache in ("chunk", "radix", "unified"):
     with SyncWatch(emulate=True):  # Only so that "cuda" exists.
         tree = scene.build(Geometry(Variant.HYBRID, 1, 8, 8, 1), cache)
         pool = tree.token_to_kv_pool_allocator
