@@ -103,7 +103,7 @@ class Server:
         for _ in range(2000):
             if not self.waiting and not self.running:
                 return
-            if self.waiting and self.cache.free_row_count:
+            if self.waiting and self.cache.free_row_count and self.is_ready(self.waiting[0][1]):
                 text, prompt = self.waiting.popleft()
                 request = self.cache.admit(prompt)
                 self.running[request] = text
@@ -113,6 +113,9 @@ class Server:
                     pass
             self.retire()
         raise AssertionError("the server makes no progress")
+
+    def is_ready(self, prompt):
+        return True
 
     def prefill(self):
         batch = [request for request in self.running if request.prompt_left]
@@ -167,6 +170,85 @@ class Server:
         return [sum(pair) for pair in zip(sizes.evictable, sizes.protected, strict=True)]
 
 
+class Courier:
+    """Moves K and V between the device's buffers and the host's, by way of pinned memory."""
+
+    def __init__(self, device_buffers, host_allocator):
+        self.on_device = device_buffers
+        self.on_gpu = device_buffers[0].is_cuda
+        slot_count = host_allocator.size + host_allocator.page_size
+        self.on_host = [
+            torch.full((2, slot_count, WIDTH), torch.nan, dtype=torch.float64)
+            for _ in device_buffers
+        ]
+
+    def start(self, copy):
+        """Return what to call once the device has got this far."""
+        downloads = []
+        for device, host, sliding in zip(self.on_device, self.on_host, SLIDING_LAYERS, strict=True):
+            source = copy.swa_source if sliding else copy.full_source
+            target = copy.swa_target if sliding else copy.full_target
+            staging = torch.empty(
+                2, len(source), WIDTH, dtype=torch.float64, pin_memory=self.on_gpu
+            )
+            if copy.to_host:
+                staging.copy_(device.index_select(1, source), non_blocking=True)
+                downloads.append((host, target, staging))
+            else:
+                staging.copy_(host.index_select(1, source))
+                device.index_copy_(1, target, staging.to(device.device, non_blocking=True))
+        arrival = torch.cuda.Event() if self.on_gpu else None
+        if arrival:
+            arrival.record()
+
+        def land():
+            while arrival and not arrival.query():
+                pass
+            for host, target, staging in downloads:
+                host.index_copy_(1, target, staging)
+
+        return land
+
+
+class ServerWithHost(Server):
+    """Writes each finished text through, and old leaves back. A copy lands one round later."""
+
+    def __init__(self, cache, paged, texts):
+        super().__init__(cache, paged, texts)
+        self.courier = Courier(paged.buffers, cache.host.allocator)
+        self.in_flight, self.asked = [], None
+
+    def run(self):
+        super().run()
+        self.land()
+
+    def is_ready(self, prompt):
+        first_time, self.asked = self.asked is not prompt, prompt
+        return not (first_time and self.begin("load-back", self.cache.host.load_back(prompt)))
+
+    def retire(self):
+        finished = [
+            text for request, text in self.running.items() if request.committed == len(text)
+        ]
+        super().retire()
+        self.land()
+        for text in finished:
+            self.begin("write-through", self.cache.host.back_up(text))
+        self.begin("write-back", self.cache.host.write_back())
+
+    def begin(self, event, copy):
+        if copy is not None:
+            self.seen[event] += 1
+            self.in_flight.append((copy, self.courier.start(copy)))
+        return copy is not None
+
+    def land(self):
+        for copy, land in self.in_flight:
+            land()
+            self.cache.host.acknowledge(copy)
+        self.in_flight.clear()
+
+
 def conversations(count):
     """Texts with their prompt lengths. Most go on from part of an earlier text."""
     draw = random.Random(1)
@@ -180,16 +262,23 @@ def conversations(count):
     return texts
 
 
-def build(kind, page_size, window, device):
+def build(kind, page_size, window, device, **features):
     size, size_swa = (slots + -slots % page_size for slots in (96, 16 + 2 * window + 2 * page_size))
     allocator = HybridAllocator(size, size_swa, page_size, device, check_level="strict")
-    return kind(allocator, row_count=4, row_length=ROW_LENGTH, window=window, eviction_interval=2)
+    return kind(
+        allocator,
+        row_count=4,
+        row_length=ROW_LENGTH,
+        window=window,
+        eviction_interval=2,
+        **features,
+    )
 
 
-def serve(cache, window, device):
+def serve(cache, window, device, server_class=Server):
     """Return what happened, and how many steps gave other outputs than dense attention."""
     model, texts = Model(window, device), conversations(30)
-    server = Server(cache, PagedModel(model, cache), texts)
+    server = server_class(cache, PagedModel(model, cache), texts)
     server.run()
     dense = {text: model.dense(text) for text, _ in texts}
     assert {text for text, end, _ in server.outputs if end == len(text)} == set(dense)
@@ -240,3 +329,37 @@ def test_serving_never_waits_for_the_device(page_size, device):
         ServerWithoutModel(cache, None, conversations(15)).run()
     assert not watch.syncs
     assert cache.allocator.settle_count == 0
+
+
+def build_with_host(page_size, device):
+    host = HybridAllocator(400 * page_size, 200 * page_size, page_size, check_level="strict")
+    return build(RadixCache, page_size, 6, device, host=host)
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_k_and_v_come_back_from_the_host(page_size, device):
+    cache = build_with_host(page_size, device)
+    seen, wrong_count = serve(cache, 6, device, ServerWithHost)
+    assert wrong_count == 0
+    assert seen >= {"write-through", "write-back", "load-back", "sharing"}
+    cache.flush()
+    assert cache.host.sizes().available == (400 * page_size, 200 * page_size)
+
+
+def test_a_copy_that_never_arrives_gives_other_outputs(device, monkeypatch):
+    monkeypatch.setattr(Courier, "start", lambda self, copy: lambda: None)
+    _, wrong_count = serve(build_with_host(4, device), 6, device, ServerWithHost)
+    assert wrong_count > 0
+
+
+def test_copies_never_wait_for_the_device(device):
+    class WithoutModel(ServerWithoutModel, ServerWithHost):
+        pass
+
+    with SyncWatch(emulate=device == "cpu") as watch:
+        cache = build_with_host(4, "cuda")
+        server = WithoutModel(cache, PagedModel(Model(6, "cuda"), cache), conversations(15))
+        watch.syncs.clear()
+        server.run()
+    assert server.seen["load-back"] > 0
+    assert not watch.syncs

@@ -74,7 +74,13 @@ POLICIES = {
     "a lock takes whole nodes": [
         Edit(
             "cache.lock:Lock._cut_at_window", "tree.cut(nodes[-1], start)", "return nodes[-1].start"
-        )
+        ),
+        Edit(  # A copy still takes just the window.
+            "cache.lock:Lock.live_spans",
+            "range(node.start,",
+            "range(max(node.start, (self.node.end - self._tree.window) // size * size),",
+        ),
+        Edit("cache.lock:Lock.live_spans", "held = ", "size = self._tree.page_size\nheld = "),
     ],
     "a revival always keeps the old slots": [
         Edit("cache.insert:_merge", "elif node.full.lock_count:", "elif True:")
