@@ -76,7 +76,13 @@ def test_it_outlives_its_target_and_does_not_call_that_closed(tmp_path):
 def test_the_allocators_default_scope_closes(tmp_path):
     done = kvcheck(tmp_path, "explore", "--layer", "allocator")
     assert (done.returncode, done.report["closed"]) == (0, True)
-    assert counts(done.report) == []
+    assert counts(done.report) == [
+        ("hybrid", 1, 314, 7),
+        ("hybrid", 2, 5146, 11),
+        ("single", 1, 40, 5),
+        ("single", 2, 280, 7),
+        ("pure-swa", 1, 40, 5),
+    ]
 
 
 @pytest.mark.slow

@@ -67,3 +67,10 @@ def test_the_record_of_survivors_is_well_formed(part):
         read_classes(RECORD + RECORD)
     with pytest.raises(ValueError, match="a class of"):
         read_classes(RECORD.replace("missed", "fine"))
+
+
+def test_each_file_of_kvpool_is_mutated_or_left_out_by_name(part):
+    files = part("files")
+    assert all((files.PACKAGE / file).is_file() for file in files.LEFT_OUT)
+    assert not files.LEFT_OUT.keys() & files.mutated_files()
+    assert set(files.mutated_files()) <= part("loading").MODULES.keys()

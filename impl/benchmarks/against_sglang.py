@@ -29,12 +29,16 @@ SIZES = (1 << 14, 1 << 17, 1 << 20, 1 << 22)
 CALLS_IN_A_TURN = 10
 
 
+def timer_for(field: Contenders) -> meters.Meter:
+    return meters.on_an_idle_stream if field.device == "cuda" else meters.cpu_microseconds
+
+
 def time_operations(
     field: Contenders, page_size: int, sizes: list[int], turns: int
 ) -> Iterator[Row]:
     """All sizes take turns too, so that the ratio between them is fair as well."""
     on_gpu = field.device == "cuda"
-    meter = meters.on_an_idle_stream if on_gpu else meters.host_microseconds
+    meter = timer_for(field)
     callers, state = {}, {}
     for size, name in product(sizes, field.names):
         with meters.Memory() as memory:
@@ -66,7 +70,7 @@ def time_serving(field: Contenders, page_size: int, turns: int) -> Row:
     def mix(name: str) -> operations.Call:
         return partial(serving.serve, field.cache(name, serving.geometry(page_size)), requests)
 
-    times = [{name: meters.host_microseconds(mix(name)) for name in names} for _ in range(turns)]
+    times = [{name: timer_for(field)(mix(name)) for name in names} for _ in range(turns)]
     return {
         "operation": "serving mix",
         "page_size": page_size,
@@ -126,7 +130,9 @@ def run(options: argparse.Namespace) -> list[Row]:
         field = Contenders(options.sglang, options.device, counting=True)
         with field.running():
             for page_size in page_sizes:
-                yield from count_launches(field, page_size, with_serving=not options.short)
+                yield from count_launches(
+                    field, page_size, with_serving=page_size == 16 and not options.short
+                )
 
     rows = []
     for row in all_rows():

@@ -65,8 +65,8 @@ def test_a_copy_outlives_an_abort_and_holds_its_source(build):
 
 def test_a_bigram_key_is_one_token_shorter_and_needs_the_next_token(build):
     cache = build(bigram=True)
-    cache.checkpoint(request := prefilled(cache, PROMPT[:16]))
-    assert request.protected == 12
+    cache.finish(prefilled(cache, PROMPT[:16]))
+    assert cache.sizes().evictable.full == 12
     assert cache.match_length(PROMPT[:14]) == 12
     assert cache.match_length([*PROMPT[:12], 99, 99]) == 8
     with pytest.raises(ValueError, match="tokens must be from 0"):

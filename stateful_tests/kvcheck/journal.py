@@ -3,6 +3,7 @@
 import mmap
 import pickle
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,9 @@ class Journal:
 
     def done(self) -> None:
         """It has run, and has been judged."""
+
+    def resume(self, setup: Setup, steps: Sequence[Command]) -> None:
+        """A sequence goes on from steps that ran earlier."""
 
     def place(self) -> int:
         return 0
@@ -72,6 +76,11 @@ class SharedJournal(Journal):
 
     def done(self) -> None:
         _HEADER.pack_into(self._memory, 0, self.step_count, self._end, False)
+
+    def resume(self, setup: Setup, steps: Sequence[Command]) -> None:
+        self.begin(setup, keeps_steps=True)
+        for command in steps:
+            self._append((command, "", frozenset()))
 
     def place(self) -> int:
         return int(self._end)

@@ -30,6 +30,13 @@ def host_microseconds(call: Call) -> float:
     return (time.perf_counter_ns() - began) / 1000
 
 
+def cpu_microseconds(call: Call) -> float:
+    """With no device to wait for, this leaves out only the time that other processes took."""
+    began = time.thread_time_ns()
+    call()
+    return (time.thread_time_ns() - began) / 1000
+
+
 def on_an_idle_stream(call: Call) -> float:
     torch.cuda.synchronize()
     return host_microseconds(call)

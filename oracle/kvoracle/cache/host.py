@@ -62,7 +62,7 @@ class HostTier:
         if isinstance(command, c.EvictHost | c.Flush):
             prefixes.judge_eviction(host, command, self._before[True])
         if lost := list(self._lost(command)):
-            raise properties.DataLost((describe(key), *row) for key, *row in lost)
+            raise properties.DataLost((describe(key), due, now) for key, due, now in lost)
 
     def _start(self, name: str, copy: Copy) -> Copy:
         source, size = self._states[not copy.to_host], self._states[0].page_size

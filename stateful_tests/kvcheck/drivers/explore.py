@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,14 @@ from kvoracle import Illegal
 from kvoracle.commands import BeginGroup, Clear, Command, EndGroup
 
 Path = tuple[Command, ...]
+_MOST_BOOKMARKS = 3000  # At one depth. Each is a copy of both sides' state.
+
+
+class State(NamedTuple):
+    """The way there, and where the target allows it a short cut."""
+
+    path: Path
+    saved: tuple[Lockstep, Bookmark] | None = None
 
 
 @dataclass(frozen=True)
@@ -74,47 +82,57 @@ class BreadthFirst:
         target, layer = self.bench.target, self.setup.layer
         result = Exploration(self.setup, target.merging_ignores(layer), LAYERS[layer].scope.limits)
         self.states[self._key(self.bench.start(self.setup))] = 0
-        frontier: list[Path] = [()]
+        frontier = [State(())]
         while frontier and result.depth != depth_limit:
-            reached: dict[Hashable, Path] = {}
-            for path in frontier:
+            reached: dict[Hashable, State] = {}
+            for state in frontier:
                 if self.duty.is_spent():
                     self._is_whole, depth_limit = False, result.depth + bool(reached)
                     break
-                for lockstep in self._successors(path):
+                for lockstep in self._successors(state):
                     result.transitions += 1
                     if not lockstep.ended:
-                        self._note(lockstep, reached)
+                        self._note(lockstep, reached, is_last=result.depth + 1 == depth_limit)
             frontier = list(reached.values())
             result.depth += bool(reached)
         result.states, result.complete = len(self.states), self._is_whole
         result.closed = self._is_whole and not frontier
         return result
 
-    def _note(self, lockstep: Lockstep, reached: dict[Hashable, Path]) -> None:
+    def _note(self, lockstep: Lockstep, reached: dict[Hashable, State], is_last: bool) -> None:
         """A known state is searched again only if its group has more calls left this time."""
         key, path = self._key(lockstep), tuple(lockstep.steps)
         calls = _calls_in_group(lockstep.steps) or 0
         if calls < self.states.get(key, math.inf):
             self.states[key] = calls
-            reached[key] = path
+            is_saved = not is_last and len(reached) < _MOST_BOOKMARKS
+            reached[key] = State(path, self._save(lockstep) if is_saved else None)
         if not self.merges:
             reached.pop(key, None)
-            reached[path] = path
+            reached[path] = State(path)
 
-    def _successors(self, path: Path) -> Iterator[Lockstep]:
+    def _save(self, lockstep: Lockstep) -> tuple[Lockstep, Bookmark] | None:
+        if not self.bench.target.rewinds:
+            return None
+        shared = lockstep.monitor, self.bench.journal, self.setup, *lockstep.steps
+        return lockstep, Bookmark(lockstep, shared)
+
+    def _successors(self, state: State) -> Iterator[Lockstep]:
         """Each is good until the next is asked for."""
-        bench, lockstep = self.bench, self._replay(path)
-        moves = list(self._legal_moves(lockstep))
-        bookmark, place = None, bench.journal.place()
-        if bench.target.rewinds:
-            bookmark = Bookmark(lockstep, (lockstep.monitor, bench.journal, self.setup, *path))
-        for number, move in enumerate(moves):
-            if number and bookmark:
-                bookmark.rewind()
-                bench.journal.rewind(place)
+        journal, saved = self.bench.journal, state.saved
+        if saved:
+            lockstep = saved[0]
+            saved[1].rewind()
+            journal.resume(self.setup, state.path)
+        else:
+            saved = self._save(lockstep := self._replay(state.path))
+        place = journal.place()
+        for number, move in enumerate(list(self._legal_moves(lockstep))):
+            if number and saved:
+                saved[1].rewind()
+                journal.rewind(place)
             elif number:
-                lockstep = self._replay(path)
+                lockstep = self._replay(state.path)
             for failure in lockstep.step(*move):
                 self.duty.report(failure)
             self._is_whole &= not lockstep.ended

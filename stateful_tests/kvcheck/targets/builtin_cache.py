@@ -13,7 +13,7 @@ from kvoracle.cache import snapshot
 from kvoracle.cache.commands import FEATURE_OF
 from kvoracle.cache.snapshot import Answers, CachedPage, CacheSnapshot, Row
 from kvoracle.geometry import Geometry, Variant
-from kvpool.cache import Copy
+from kvpool.cache.host import Copy, HostTier
 
 _OPERATIONS = (
     *("admit", "prefill", "decode", "reserve", "commit", "checkpoint"),
@@ -50,7 +50,7 @@ class BuiltinCache(CacheEngine):
         if geometry.host_pages:
             arguments["host"] = host = _host_allocator(geometry.host)
             self._host_pools = AllocatorEngine(host, kvpool.PoolAllocator.list_free_pages)
-        self.cache: Any = (
+        self.cache: kvpool.Cache = (
             kvpool.RadixCache(allocator.allocator, bigram=geometry.bigram, **arguments)
             if self.caches_prefixes
             else kvpool.ChunkCache(allocator.allocator, **arguments)
@@ -121,19 +121,19 @@ class BuiltinCache(CacheEngine):
             del self.requests[request]
 
     def back_up(self, copy: str, tokens: bytes) -> None:
-        self._note(copy, self.cache.host.back_up(tokens))
+        self._note(copy, self._host.back_up(tokens))
 
     def write_back(self, copy: str) -> None:
-        self._note(copy, self.cache.host.write_back())
+        self._note(copy, self._host.write_back())
 
     def load_back(self, copy: str, prompt: bytes) -> None:
-        self._note(copy, self.cache.host.load_back(prompt))
+        self._note(copy, self._host.load_back(prompt))
 
     def acknowledge(self, copy: str) -> None:
-        self.cache.host.acknowledge(self._copies.pop(copy))
+        self._host.acknowledge(self._copies.pop(copy))
 
     def evict_host(self, full_tokens: int, swa_tokens: int) -> None:
-        self.cache.host.evict(full_tokens, swa_tokens)
+        self._host.evict(full_tokens, swa_tokens)
 
     def fingerprint(self) -> Hashable:
         return builtin_fingerprints.of_cache(self.cache)
@@ -158,7 +158,7 @@ class BuiltinCache(CacheEngine):
     def host_tier(self) -> tuple[CacheSnapshot | None, Mapping[str, snapshot.Copy]]:
         if self._host_pools is None:
             return None, {}
-        host, variant = self.cache.host, self._geometry.host.variant
+        host, variant = self._host, self._geometry.host.variant
         pools, _ = self._host_pools.snapshot(variant)
         copies = {
             name: snapshot.Copy(
@@ -190,6 +190,11 @@ class BuiltinCache(CacheEngine):
 
     def sizes(self) -> Mapping[str, int]:
         return _sizes_of(self.cache, self._geometry.variant)
+
+    @property
+    def _host(self) -> HostTier:
+        assert isinstance(self.cache, kvpool.RadixCache)
+        return self.cache.host
 
     def _pages_of(self, tier: Any) -> list[CachedPage]:
         pages: list[CachedPage] = []
