@@ -90,7 +90,7 @@ def test_two_requests_are_covered_to_depth_6(tmp_path):
     arguments = "--layer cache --variant hybrid --page-size 4 --window 6"
     done = kvcheck(tmp_path, "explore", *arguments.split())
     assert (done.returncode, done.report["scopes"][0]["complete"]) == (0, True)
-    assert counts(done.report) == []
+    assert counts(done.report) == [("hybrid", 4, 8228, 6)]
 
 
 @pytest.mark.slow
