@@ -10,7 +10,7 @@ _COLOURS = ("#b4531a", "#1f5fa8", "#2a8a5b")
 
 
 def draw(rows: list[dict[str, Any]], hardware: str, path: Path) -> None:
-    rows = [row for row in rows if row["operation"] == "cycle"]
+    rows = [row for row in rows if row["operation"] == "cycle" and "microseconds" in row]
     page_sizes, sizes = (sorted({row[key] for row in rows}) for key in ("page_size", "size"))
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     panels = figure.subplots(1, len(page_sizes), sharey=True, squeeze=False)[0]
