@@ -5,29 +5,31 @@ import gc
 import json
 import sys
 import time
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
 from kvcheck.errors import CheckError
+from kvoracle import Feature
+from mutation.files import LEFT_OUT, PACKAGE, mutated_files
 from mutation.mutant import Mutant
 from mutation.operators import mutants_of
 from mutation.score import Score, read_classes
 
 _ROOT = Path(__file__).resolve().parents[2]
-_PACKAGE = _ROOT / "impl" / "kvpool"
 _SURVIVORS = Path(__file__).with_name("survivors.toml")
 _SAVE_EVERY = 25
 
 
 def main() -> int:
     options = _parse_arguments()
-    files = options.files or _all_files()
+    files = options.files or mutated_files()
     try:
         classes = read_classes(_SURVIVORS.read_text())
         verdicts = json.loads(options.state.read_text()) if options.state.exists() else {}
     except (OSError, ValueError) as error:
         raise CheckError(f"cannot read {_SURVIVORS.name} or {options.state}: {error}") from error
-    mutants = [m for file in files for m in mutants_of(file, (_PACKAGE / file).read_text())]
+    mutants = [m for file in files for m in mutants_of(file, (PACKAGE / file).read_text())]
     for mutant in mutants:
         if options.resume or (options.survivors and verdicts.get(mutant.name)):
             continue
@@ -57,11 +59,15 @@ def _try_all(
     # These load torch, which --help and a mere score can do without.
     from kvcheck.bench import Bench
     from kvcheck.targets.builtin import Builtin
+    from mutation.loading import MODULES
     from mutation.order import Order
     from mutation.reach import measure
     from mutation.sequences import all_sequences
     from mutation.trial import try_mutant
 
+    # Or all of its mutants would seem to survive.
+    if unloaded := sorted({mutant.file for mutant in mutants} - MODULES.keys()):
+        raise CheckError(f"importing kvpool does not load {unloaded[0]}: add it to LEFT_OUT")
     started = time.monotonic()
     bench = Bench(Builtin("builtin", "cpu"))
     sequences = all_sequences(bench)
@@ -69,11 +75,15 @@ def _try_all(
     gc.freeze()  # Spares the collector all of torch's objects.
     reaches = measure(bench, sequences)
     _say(f"{sum(reach.step_count for reach in reaches)} steps pass; {len(mutants)} mutants to try")
+    counts = Counter(feature for reach in reaches for feature in reach.features)
+    if undrawn := [feature for feature in Feature if not counts[feature]]:
+        raise CheckError(f"no sequence has the {undrawn[0]} feature")
+    _say("sequences with " + ", ".join(f"{feature}: {counts[feature]}" for feature in Feature))
     order = Order(reaches)
     gc.freeze()  # Or each child's collector would touch, and so copy, all of the above.
     # If merely loading a file again failed, every mutant would seem to be caught.
     for file in dict.fromkeys(mutant.file for mutant in mutants):
-        unchanged = Mutant(file, "", "", 0, 0, (_PACKAGE / file).read_text())
+        unchanged = Mutant(file, "", "", 0, 0, (PACKAGE / file).read_text())
         if verdict := try_mutant(bench, unchanged, order.judges(unchanged, 1)):
             raise CheckError(f"{file} fails in a child with no mutant: {verdict}")
     try:
@@ -125,12 +135,10 @@ def _parse_arguments() -> argparse.Namespace:
     return options
 
 
-def _all_files() -> list[str]:
-    return sorted(str(path.relative_to(_PACKAGE)) for path in _PACKAGE.rglob("*.py"))
-
-
 def _file(argument: str) -> str:
-    if (file := argument.removeprefix("impl/kvpool/")) not in _all_files():
+    if (file := argument.removeprefix("impl/kvpool/")) in LEFT_OUT:
+        raise argparse.ArgumentTypeError(f"{file} is left out: {LEFT_OUT[file]}")
+    if file not in mutated_files():
         raise argparse.ArgumentTypeError(f"kvpool has no file {argument}")
     return file
 

@@ -32,7 +32,7 @@ class Order:
             configuration = reach.sequence.configuration
             engine = configuration.layer, configuration.variant, configuration.page_size > 1
             traits = {(engine, trait) for trait in (*reach.hits.get(file, ()), *reach.cases)}
-            traits |= {(engine, option) for option in configuration.options}
+            traits |= {(engine, option) for option in (*configuration.options, *reach.features)}
             traits.add((engine, ("watched", reach.sequence.is_watched)))
             masks.append(sum(1 << bits.setdefault(trait, len(bits)) for trait in traits))
         return masks

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvcheck.bench import Bench
 from kvcheck.errors import CheckError
+from kvoracle import Feature
 from mutation.loading import MODULES, SOURCES, load
 from mutation.sequences import Sequence
 
@@ -15,6 +16,7 @@ class Reach(NamedTuple):
     step_count: int
     hits: dict[str, Counter[int]]  # By file, then by a statement's first line.
     cases: frozenset[str]  # The hard cases reached, and the contract broken with its call.
+    features: frozenset[Feature]
 
 
 def measure(bench: Bench, sequences: list[Sequence]) -> list[Reach]:
@@ -34,7 +36,8 @@ def measure(bench: Bench, sequences: list[Sequence]) -> list[Reach]:
             f"{s.verb} {name}" for s in lockstep.steps if (name := getattr(s, "breaks", ""))
         }
         cases = frozenset(lockstep.reached | breaches)
-        reaches.append(Reach(sequence, len(lockstep.steps), hits, cases))
+        features = lockstep.setup.geometry.features
+        reaches.append(Reach(sequence, len(lockstep.steps), hits, cases, features))
     load(SOURCES)
     return reaches
 

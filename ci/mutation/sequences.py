@@ -23,7 +23,8 @@ class Sequence(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        return f"{self.configuration} #{self.number}"
+        forced = " all-features" if self.configuration.forces_features else ""
+        return f"{self.configuration}{forced} #{self.number}"
 
     @property
     def is_watched(self) -> bool:
@@ -47,8 +48,13 @@ class Sequence(NamedTuple):
 
 
 def all_sequences(bench: Bench) -> list[Sequence]:
-    """Of the configurations that `kvcheck run` searches, and of debug mode."""
+    """Of what `kvcheck run` searches, of each cache with all its features, and of debug mode."""
     configurations = bench.configurations(Selection())
+    configurations += [
+        replace(configuration, forces_features=True)
+        for configuration in configurations
+        if configuration.features and not configuration.breaks_contracts
+    ]
     configurations += [
         replace(configuration, options=(*configuration.options, ("debug", "true")))
         for configuration in bench.configurations(
