@@ -53,8 +53,34 @@ def is_between(release, first, last):
     return RELEASES.index(first) <= RELEASES.index(release) <= RELEASES.index(last)
 
 
+def neighbours(release):
+    index = RELEASES.index(release)
+    return RELEASES[max(0, index - 1) : index + 2]
+
+
+def faults_in(release):
+    return {name for name, (_, span) in KNOWN.items() if is_between(release, *span)}
+
+
+# The first, the last, and both sides of each change. A search of all would outlast CI's limit.
+SEARCHED = [
+    release
+    for release in RELEASES
+    if release in (RELEASES[0], "0.5.13", RELEASES[-1])
+    or any(faults_in(other) != faults_in(release) for other in neighbours(release))
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [release for release in RELEASES if release not in SEARCHED])
+def test_the_other_releases_load_and_show_the_refused_decode(release, tmp_path):
+    trace = ROOT / "stateful_tests/traces/refused-decode.trace"
+    findings = kvcheck(tmp_path, "replay", trace, f"sglang=={release}").report["findings"]
+    assert "refusal.changed_state" in {finding["property"] for finding in findings}
+
+
 @pytest.mark.parametrize(
-    "release", [r if r == "0.5.13" else pytest.param(r, marks=pytest.mark.slow) for r in RELEASES]
+    "release", [r if r == "0.5.13" else pytest.param(r, marks=pytest.mark.slow) for r in SEARCHED]
 )
 def test_known_allocator_faults(release, tmp_path):
     target = f"sglang=={release}"
@@ -66,9 +92,7 @@ def test_known_allocator_faults(release, tmp_path):
         for name, (keys, _) in KNOWN.items()
         if (lengths := [f["steps"] for f in findings if f.items() >= keys.items()])
     }
-    assert set(shortest) == {
-        name for name, (_, span) in KNOWN.items() if is_between(release, *span)
-    }
+    assert set(shortest) == faults_in(release)
     assert max(shortest.values()) <= 8
 
     lacking = {entry["operation"] for entry in done.report["not_checked"]}

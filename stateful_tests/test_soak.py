@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from command_line import kvcheck
+from faulty_engines import LeaksPeers
 from kvcheck.bench import Bench
 from kvcheck.budget import Budget
 from kvcheck.configuration import Configuration, Selection
@@ -19,6 +20,7 @@ from kvcheck.selftest.planting import Edit, fault, plant
 from kvcheck.targets import load_target
 from kvcheck.worker import Worker
 from kvoracle import Variant
+from kvpool import HybridAllocator
 
 
 def test_a_seed_repeats_and_the_report_owns_up_to_sampling(tmp_path):
@@ -64,7 +66,7 @@ def test_a_crash_outside_the_watch_is_still_a_finding():
 
 
 @pytest.mark.slow
-def test_a_failure_after_100000_steps_ends_as_a_short_trace():
+def test_a_failure_after_100000_steps_ends_as_a_short_trace(monkeypatch):
     class WhileSound:
         """Leaves the faulty operation out, and `clear` too, which would be an easy place to cut."""
 
@@ -72,9 +74,10 @@ def test_a_failure_after_100000_steps_ends_as_a_short_trace():
             is_early = len(walk.lockstep.steps) < 100_000
             return exclusion[0] == "clear" or (exclusion[0] == "free_segments" and is_early)
 
-    bench, picks = Bench(load_target("faulty_engines:build", "cpu")), SeededPicks(1)
-    configuration = Configuration("allocator", Variant.HYBRID, 2, (("fault", "LeaksPeers"),))
-    walk = Walk(bench, configuration, picks, WhileSound())
+    monkeypatch.setattr(HybridAllocator, "free_segments", LeaksPeers.free_segments)
+    bench, picks = Bench(load_target("builtin", "cpu")), SeededPicks(1)
+    configuration = Configuration("allocator", Variant.HYBRID, 2, (("contracts", "off"),))
+    walk = Walk(bench, configuration, picks, WhileSound(), watched=False)
     while not (failures := walk.step(picks)):
         if picks.one_in(200):
             walk.shuffle(picks)
