@@ -122,7 +122,9 @@ class Reducer:
         return any(map(self._try, candidates))
 
     def _try(self, candidate: Trace) -> bool:
-        if candidate in self._tried or self._steps_left <= 0:
+        # A trace that is still too long to read is worth another full effort.
+        overdraft = EFFORT if len(self.best.trace.steps) > _SHORT else 0
+        if candidate in self._tried or self._steps_left + overdraft <= 0:
             return False
         self._steps_left -= len(candidate.steps)
         self._tried.add(candidate)
