@@ -138,3 +138,6 @@ RefusalLaunched = _define(
 )
 MatchShort = _define(WASTE, "match.short", "A match is shorter than the longest valid one.")
 InsertDropped = _define(WASTE, "insert.dropped", "An insert left out what could have been reused.")
+ReleaseNeedless = _define(
+    WASTE, "release.needless", "An aborted turn released a request that could have gone back."
+)

@@ -19,6 +19,8 @@ class Move(NamedTuple):
 
 
 class Generator(ABC):
+    _names_used = 0
+
     @abstractmethod
     def moves(self) -> list[Move]:
         """What a legal caller does."""
@@ -30,6 +32,10 @@ class Generator(ABC):
     def propose_breach(self, picks: Picks) -> Command | None:
         """A call that may break one contract."""
         return None
+
+    def _new_name(self) -> str:
+        self._names_used += 1
+        return name_for(self._names_used - 1)
 
 
 def name_for(number: int) -> str:

@@ -217,7 +217,7 @@ class Cache(ABC):
     def trim(self, request: Request) -> None:
         """Give back the pages that hold only rejected drafts."""
         self._roster.check_idle(request, "trim")
-        self._reclaimer.trim(request, self.allocator.page_size)
+        self._reclaimer.trim(request)
 
     def abort_turn(self, request: Request) -> list[int] | None:
         """Go back to where the last `resume` found the request.
@@ -234,7 +234,7 @@ class Cache(ABC):
         del request.tokens[start:]
         request.committed = request.prompt_length = start
         request.turn_start = 0
-        self._reclaimer.trim(request, self.allocator.page_size)
+        self._reclaimer.trim(request)
         return None
 
     def finish(self, request: Request) -> None:

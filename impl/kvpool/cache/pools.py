@@ -15,6 +15,7 @@ class Pools:
         if not isinstance(allocator, Allocator):
             raise TypeError(f"allocator must be one of kvpool's, not {type(allocator).__name__}")
         self._allocator = allocator
+        self.page_size = allocator.page_size
         self.hybrid = isinstance(allocator, HybridAllocator)
         self.all_swa = isinstance(allocator, PureSWAAllocator)
 

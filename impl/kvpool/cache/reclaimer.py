@@ -55,9 +55,9 @@ class Reclaimer:
         self._actions.drain()
         return freed
 
-    def trim(self, request: Request, page_size: int) -> None:
+    def trim(self, request: Request) -> None:
         """Release the whole pages past the committed length. They all have their peers."""
-        start = request.committed + -request.committed % page_size
+        start = request.committed + -request.committed % self._pools.page_size
         if start < request.allocated:
             self._actions.free(Kind.BOTH, self._rows.view(request, start, request.allocated), start)
             self._actions.drain()

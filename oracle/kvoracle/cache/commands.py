@@ -91,7 +91,7 @@ class Finish(OnRequest):
 
 
 class Abort(OnRequest):
-    """Finish without inserting."""
+    """Finish with no need to insert. What it has computed is sound, so inserting is safe."""
 
     verb = "abort"
 

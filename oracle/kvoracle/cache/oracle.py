@@ -85,7 +85,7 @@ class CacheOracle(CacheState):
             request.swa_lock = SwaLock.HELD
             self._inserters.append((request, request.row.protected))
         elif isinstance(command, c.Resume | c.Trim | c.AbortTurn):
-            self._take_turn(command, after)
+            waste += self._take_turn(command, after)
         elif isinstance(command, c.Ending):
             requests[command.request].ending = command
         elif isinstance(command, c.Retire):
@@ -99,7 +99,7 @@ class CacheOracle(CacheState):
         self._release_ended()
         return {name: range(requests[name].row.committed, stop) for name, stop in lengths.items()}
 
-    def _take_turn(self, command: c.Resume | c.Trim | c.AbortTurn, after: CacheSnapshot) -> None:
+    def _take_turn(self, command: c.OnRequest, after: CacheSnapshot) -> Iterator[Violation]:
         request = self.requests[command.request]
         request.drafted = 0
         if isinstance(command, c.Resume):
@@ -110,8 +110,12 @@ class CacheOracle(CacheState):
             start, request.turn_start = request.turn_start, 0
             request.tokens, request.prompt_length = request.tokens[:start], start
             request.row = request.row._replace(committed=start)
-            if command.request not in after.rows:  # Whether it can go back is policy.
+            if command.request not in after.rows:
                 request.ending = c.Retract(command.request)
+                # Once a peer or a lock is gone, or the turn is cached, going back is policy.
+                intact = request.swa_lock is SwaLock.HELD and not self.peerless(request.row)
+                if intact and request.row.protected + self.shift <= start:
+                    yield properties.ReleaseNeedless([(command.request, "kept", "released")])
 
     def _release_ended(self) -> None:
         for name, request in list(self.requests.items()):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import groupby
 
 from kvcheck.configuration import Configuration
-from kvcheck.generator import Generator, Move, Proposer, name_for
+from kvcheck.generator import Generator, Move, Proposer
 from kvcheck.picks import Picks
 from kvoracle import Geometry, Variant, legality
 from kvoracle import commands as c
@@ -36,7 +36,6 @@ class AllocatorGenerator(Generator):
     def __init__(self, state: AllocatorState, offers: Callable[[type[c.Command]], bool]) -> None:
         self._state = state
         self._offers = offers
-        self._names_used = 0
         self._scale = max(1, state.geometry.pages // 64)  # Large pools get large requests.
 
     def moves(self) -> list[Move]:
@@ -291,10 +290,6 @@ class AllocatorGenerator(Generator):
         boundary = (length // size + page_count) * size
         short_by = picks.one_of((0, 0, 1, size - 1, picks.below(size)))
         return max(1, boundary - short_by - length)
-
-    def _new_name(self) -> str:
-        self._names_used += 1
-        return name_for(self._names_used - 1)
 
 
 def _always(command: c.Command) -> Callable[[Picks], c.Command]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kvcheck.cache.feature_moves import FeatureMoves
 from kvcheck.configuration import Configuration
-from kvcheck.generator import Generator, Move, Proposer, name_for
+from kvcheck.generator import Generator, Move, Proposer
 from kvcheck.picks import Picks
 from kvoracle import Feature, Geometry, Variant
 from kvoracle.cache import commands as c
@@ -64,7 +64,6 @@ class CacheGenerator(Generator):
     def __init__(self, state: CacheState, offers: Callable[[type[Command]], bool]) -> None:
         self._state = state
         self._offers = offers
-        self._names_used = 0
         self._scale = state.geometry.row_count // 8  # Large pools get large crowds.
         self._features = FeatureMoves(state, self._new_name, self._new_tokens)
 
@@ -117,10 +116,6 @@ class CacheGenerator(Generator):
         prompt += bytes([picks.one_of(_TOKENS)]) * max(beyond, not prompt)
         prompt = prompt[: state.geometry.pages * state.page_size + picks.one_of((0, 0, 1))]
         return kind(self._new_name(), c.stretches(prompt))
-
-    def _new_name(self) -> str:
-        self._names_used += 1
-        return name_for(self._names_used - 1)
 
     def _new_tokens(self, picks: Picks) -> bytes:
         return bytes([picks.one_of(_TOKENS)]) * (1 if picks.one_in(3) else self._length(picks))

@@ -61,8 +61,9 @@ class CacheScope(Scope):
 
     def _of_features(self, new_copy: str) -> Iterator[Command]:
         state = self._state
-        yield c.Retire()
-        for name in state.requests:
+        if state.flights:
+            yield c.Retire()
+        for name in state.requests if state.geometry.streaming else ():
             yield from (c.Resume(name, (c.Tokens(0, 1),)), c.Trim(name), c.AbortTurn(name))
         if state.host is not None:
             everything = (c.Tokens(0, 3 * state.page_size + 2),)

@@ -119,4 +119,9 @@ FAULTS = [
             "cache.window:Window.can_go_back", "return request.floor", "return 1 or request.floor"
         ),
     ),
+    fault(
+        "streaming-aborted-turn-always-releases",
+        kinds.PROGRESS,
+        Edit("cache.base:Cache.abort_turn", "if is_cached or", "if 1 or is_cached or"),
+    ),
 ]
