@@ -74,6 +74,7 @@ class Allocators:
         need_sort: bool,
         kernels: str,
         allocator: str = OWN,
+        kv_pool: Any = None,
     ) -> Any:
         """A new allocator on "cuda". From now on, every allocator's kernels run as `kernels`."""
         if variant not in self.variants:
@@ -86,7 +87,8 @@ class Allocators:
 
         arguments: dict[str, Any] = {"dtype": torch.float16, "device": self.placement}
         arguments["need_sort"] = need_sort
-        arguments["kvcache"] = _NoBuffers() if variant == "single" else self._swa_storage()
+        no_buffers = _NoBuffers if variant == "single" else self._swa_storage
+        arguments["kvcache"] = kv_pool or no_buffers()
         if variant == "hybrid":
             hybrid = self._hybrid if allocator == OWN else self._drop_in()
             built = _make(hybrid, size=size, size_swa=size_swa, page_size=page_size, **arguments)
