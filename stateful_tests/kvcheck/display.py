@@ -151,10 +151,11 @@ def _hard_cases(report: Report) -> list[str]:
 def _unchecked(report: Report) -> list[str]:
     operations = defaultdict(list)
     for entry in report.unchecked_operations():
-        operations[entry["variant"], _listed(entry["page_sizes"])].append(entry["operation"])
+        engine = f"{entry['variant']} {entry['layer']}"
+        operations[engine, _listed(entry["page_sizes"])].append(entry["operation"])
     return [
-        f"Not checked, as the target lacks them ({variant}, page size {sizes}): {_listed(names)}"
-        for (variant, sizes), names in operations.items()
+        f"Not checked, as the target lacks them ({engine}, page size {sizes}): {_listed(names)}"
+        for (engine, sizes), names in operations.items()
     ]
 
 

@@ -48,7 +48,7 @@ class Monitor:
         except CheckError:
             raise
         except Exception as error:
-            raise CrashException([(_raised_at(error), "no exception", one_line(error))]) from error
+            raise CrashException([(raised_at(error), "no exception", one_line(error))]) from error
         finally:
             if self.watch.syncs:
                 self.syncs += [(operation, sync) for sync in self.watch.syncs]
@@ -81,7 +81,7 @@ def location(file: str, line: int) -> str:
     return f"{'/'.join(Path(file).parts[-2:])}:{line}"
 
 
-def _raised_at(error: Exception) -> str:
+def raised_at(error: Exception) -> str:
     """The innermost line that is the target's own."""
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in frames if not is_relay(frame)]

@@ -23,11 +23,6 @@ _SEVERAL_METHODS: dict[type[c.Command], tuple[str, ...]] = {
 }
 
 
-def methods_of(kind: type[c.Command]) -> tuple[str, ...]:
-    """The methods that a command calls, the one that it is named for first."""
-    return _SEVERAL_METHODS.get(kind, (kind.verb,))
-
-
 @dataclass
 class AllocatorEngine:
     """What a target builds for this layer."""
@@ -40,8 +35,19 @@ class AllocatorEngine:
     # Of the allocator: state that no snapshot shows, and that is the same under any page numbering.
     fingerprint: Callable[[Any], Hashable] = lambda allocator: ()
 
+    def methods_of(self, kind: type[c.Command]) -> tuple[str, ...]:
+        """Those that a command calls, the one that it is named for first. None if it has no use."""
+        return _SEVERAL_METHODS.get(kind, (kind.verb,))
+
     def lacks(self, kind: type[c.Command]) -> list[str]:
-        return [name for name in methods_of(kind) if not self._offers(name)]
+        return [name for name in self.methods_of(kind) if not self._offers(name)]
+
+    def why_not(self, command: c.Command, state: AllocatorState) -> str | None:
+        """Why this engine is never given a command that the oracle allows."""
+        return None
+
+    def adapter(self, state: AllocatorState, monitor: Monitor) -> "AllocatorAdapter":
+        return AllocatorAdapter(self, state, monitor)
 
     def settle_count(self) -> int:
         return int(getattr(self.allocator, "settle_count", 0))
@@ -63,7 +69,8 @@ class AllocatorEngine:
         except CheckError:
             raise
         except Exception as error:
-            raise CheckError(f"cannot read the allocator's state: {one_line(error)}") from error
+            reason = f"cannot read the allocator's state: {one_line(error)}"
+            raise CheckError(f"a fault of the adapter: {reason}") from error
 
     def _offers(self, method: str) -> bool:
         try:
@@ -98,7 +105,7 @@ class AllocatorAdapter:
             return self._grow(command)
         if isinstance(command, c.Alloc | c.AllocFull):
             slot_count = state.demand(command)[0] * state.page_size
-            return self._call(methods_of(type(command))[0], slot_count)
+            return self._call(self._engine.methods_of(type(command))[0], slot_count)
         if isinstance(command, c.Pair):
             return self._pair(command)
         if isinstance(command, c.MovePeers):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvcheck.allocator.adapter import AllocatorAdapter, AllocatorEngine, methods_of
+from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.allocator.hard_cases import reached
 from kvcheck.allocator.settles import SettleBudget
 from kvcheck.allocator.situations import situation
@@ -31,7 +31,7 @@ class AllocatorLockstep(Lockstep):
         super().__init__(setup, monitor, journal)
         self.engine = engine
         self.oracle = AllocatorOracle(setup.geometry)
-        self._adapter = AllocatorAdapter(engine, self.oracle, monitor)
+        self._adapter = engine.adapter(self.oracle, monitor)
         self._settles = SettleBudget(self.oracle)
         self._results: deque[tuple[int, Callable[[], Any], list[int]]] = deque(
             maxlen=_RESULTS_WATCHED
@@ -41,7 +41,7 @@ class AllocatorLockstep(Lockstep):
         self._missing_methods = {
             kind: engine.lacks(kind)
             for kind in c.ALLOCATOR_COMMANDS
-            if legality.applies(kind, variant, page_size)
+            if legality.applies(kind, variant, page_size) and engine.methods_of(kind)
         }
 
     def offers(self, kind: type[c.Command]) -> bool:
@@ -58,6 +58,10 @@ class AllocatorLockstep(Lockstep):
         if getattr(command, "breaks", "") and not self.engine.contracts:
             raise Illegal("this target checks no contracts")
         self.oracle.check(command)
+        if missing is None:
+            raise Illegal(f"this target has no counterpart of {command.verb}")
+        if reason := self.engine.why_not(command, self.oracle):
+            raise Illegal(reason)
 
     def situation(self, command: c.Command) -> Situation:
         return situation(self.oracle, command)
@@ -66,7 +70,7 @@ class AllocatorLockstep(Lockstep):
         return reached(self.oracle, command, situation)
 
     def operation(self, command: c.Command) -> str:
-        return methods_of(type(command))[0]
+        return self.engine.methods_of(type(command))[0]
 
     def fingerprint(self) -> Hashable:
         return self.engine.fingerprint(self.engine.allocator)

@@ -15,10 +15,13 @@ from kvoracle.cache.legality import judge_free
 class CallSpy:
     """Only the outermost call counts: how an allocator uses its own parts is its business."""
 
-    def __init__(self, engine: AllocatorEngine, geometry: Geometry) -> None:
+    def __init__(self, engine: AllocatorEngine) -> None:
         self.violations: list[Violation] = []
         self._engine = engine
         self._inside = False
+
+    def watch(self, geometry: Geometry) -> None:
+        engine = self._engine
         allocator, size = engine.allocator, geometry.page_size
         for kind in c.RELEASES:
             self._wrap(allocator, kind, geometry, lambda: engine.snapshot(geometry.variant)[0])

@@ -18,13 +18,16 @@ class CacheEngine(ABC):
     """
 
     allocator: AllocatorEngine
-    """The allocator underneath. The checker wraps its frees, to judge each call of the cache's."""
+    """The allocator underneath. The checker can wrap its frees, to judge each of the cache's."""
 
     operations: Mapping[str, str]
     """The commands that it offers, by their names below, each with the engine's own method."""
 
     caches_prefixes = True
     """False for a chunk cache, of which no reuse is expected."""
+
+    judges_frees = True
+    """False where the allocator does not have SGLang's method names."""
 
     def why_not(self, command: str, requests: Sequence[str]) -> str | None:
         """Why this engine's own scheduler never gives that command for those requests now."""

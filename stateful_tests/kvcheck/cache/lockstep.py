@@ -30,7 +30,9 @@ class CacheLockstep(Lockstep):
         super().__init__(setup, monitor, journal)
         self.engine = engine
         self.oracle = CacheOracle(setup.geometry, engine.caches_prefixes)
-        self._spy = CallSpy(engine.allocator, setup.geometry)
+        self._spy = CallSpy(engine.allocator)
+        if engine.judges_frees:
+            self._spy.watch(setup.geometry)
 
     def offers(self, kind: type[Command]) -> bool:
         applies = legality.applies(kind, self.setup.geometry)
@@ -88,7 +90,7 @@ class CacheLockstep(Lockstep):
             return CacheSnapshot(
                 allocator, pages, engine.rows(), engine.sizes(), answers, *engine.host_tier()
             )
-        except CheckError:
+        except (CheckError, Violation):
             raise
         except Exception as error:
             raise CheckError(f"cannot read the cache's state: {one_line(error)}") from error

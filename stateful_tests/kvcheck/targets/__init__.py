@@ -28,9 +28,9 @@ def load_target(name: str, device: str) -> Target:
 
         return SGLang(name, device)
     if _FACTORY.fullmatch(name):
-        from kvcheck.targets.factory import Factory
+        from kvcheck.targets.factory import load_users_target
 
-        return Factory(name, device)
+        return load_users_target(name, device)
     raise CheckError(
         f"unknown target {name!r}: expected builtin, sglang, sglang==VERSION, "
         "package.module:factory, or the path of an SGLang wheel or folder"

@@ -25,6 +25,7 @@ class Target(ABC):
     def __init__(self, name: str, device: str) -> None:
         self.name = name
         self.device = device
+        self.engine_name = name  # The same for every release and checkout. A baseline goes by it.
 
     @abstractmethod
     def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
@@ -55,7 +56,7 @@ class Target(ABC):
             hint = suggestion(name, self.option_values) or f" (it has: {known})"
             raise CheckError(f"{self.name} has no option {name!r}{hint}")
         values = self.option_values[name]
-        spelling = value.lower()
+        spelling = {known.lower(): known for known in values}.get(value.lower(), value.lower())
         if values == BOOLEAN:
             spelling = {"0": "false", "no": "false", "1": "true", "yes": "true"}.get(
                 spelling, spelling

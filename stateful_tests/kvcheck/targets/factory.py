@@ -1,8 +1,9 @@
-"""`package.module:factory`: a function of the user's that builds an allocator."""
+"""`package.module:name`: a user's `Engine`, or a factory of allocators with SGLang's names."""
 
 import inspect
 import pkgutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,9 @@ from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.configuration import Setup
 from kvcheck.errors import CheckError
 from kvcheck.monitor import Monitor, one_line
+from kvcheck.protocol import Allocator, Cache, Engine
+from kvcheck.targets.adapted.conformance import AdapterFault
+from kvcheck.targets.adapted.target import Adapted
 from kvcheck.targets.base import Target
 from kvcheck.targets.sglang.allocators import free_pages as sglang_free_pages
 from kvoracle import Geometry, Variant
@@ -17,15 +21,28 @@ from kvoracle import Geometry, Variant
 _ARGUMENTS = ("variant", "size", "size_swa", "page_size", "device")
 
 
+def load_users_target(name: str, device: str) -> Target:
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        named = pkgutil.resolve_name(name)
+        if isinstance(named, type) and issubclass(named, Engine):
+            named = named()
+    except Exception as error:
+        raise CheckError(f"cannot load {name}: {one_line(error)}") from error
+    if isinstance(named, Engine):
+        return Adapted(name, device, named)
+    if isinstance(named, type) and issubclass(named, Allocator | Cache):
+        raise CheckError(f"{name} is one layer: name the subclass of Engine that builds it")
+    if not callable(named):
+        raise CheckError(f"{name} is neither a function nor a subclass of kvcheck.protocol.Engine")
+    return Factory(name, device, named)
+
+
 class Factory(Target):
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, name: str, device: str, factory: Callable[..., Any]) -> None:
         super().__init__(name, device)
-        sys.path.insert(0, str(Path.cwd()))
-        try:
-            self._factory = pkgutil.resolve_name(name)
-            self._signature = inspect.signature(self._factory)
-        except Exception as error:
-            raise CheckError(f"cannot load {name}: {one_line(error)}") from error
+        self._factory = factory
+        self._signature = inspect.signature(factory)
         self._require(f"{name} must take the arguments {', '.join(_ARGUMENTS)}")
 
     def check_option(self, name: str, value: str) -> str:
@@ -44,6 +61,9 @@ class Factory(Target):
         if allocator is None:
             raise CheckError(f"{self.name} returned None for pools of another size alone")
         return AllocatorEngine(allocator, _free_pages)
+
+    def details(self) -> dict[str, Any]:
+        return {"not_checked": "the cache layer, as a factory builds only an allocator"}
 
     def _call(self, setup: Setup) -> Any:
         geometry = setup.geometry
@@ -70,4 +90,4 @@ def _free_pages(pool: Any) -> list[int]:
         return [int(page) for page in pool.list_free_pages()]
     if hasattr(pool, "free_pages"):
         return sglang_free_pages(pool)
-    raise CheckError(f"{type(pool).__name__} has neither list_free_pages() nor free_pages")
+    raise AdapterFault(pool, " has neither list_free_pages() nor free_pages")

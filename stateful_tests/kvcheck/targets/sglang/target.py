@@ -23,6 +23,7 @@ class SGLang(Target):
 
     def __init__(self, name: str, device: str) -> None:
         super().__init__(name, device)
+        self.engine_name = "sglang"
         self._release = loader.load(source.locate(name))
         self._allocators = Allocators(self._release, device)
         self._kernel_modes = tuple(self._allocators.kernel_modes)

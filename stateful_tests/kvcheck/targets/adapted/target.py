@@ -1,0 +1,115 @@
+"""A `protocol.Engine` as a target."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from kvcheck import protocol
+from kvcheck.configuration import Configuration, Setup
+from kvcheck.errors import CheckError
+from kvcheck.monitor import Monitor
+from kvcheck.sync.observer import suspended
+from kvcheck.targets.adapted.allocator import AdaptedPools
+from kvcheck.targets.adapted.cache import AdaptedCache
+from kvcheck.targets.adapted.conformance import (
+    AdapterFault,
+    number,
+    numbers,
+    offered_methods,
+    reading,
+)
+from kvcheck.targets.base import Target
+from kvoracle import Feature, Geometry, Variant
+
+_PROTOCOLS = {"allocator": protocol.Allocator, "cache": protocol.Cache}
+_NEEDED_BY = {Feature.BIGRAM: None, Feature.OVERLAP: "retire", Feature.STREAMING: "resume"}
+
+
+class Adapted(Target):
+    def __init__(self, name: str, device: str, engine: protocol.Engine) -> None:
+        super().__init__(name, device)
+        self._engine = engine
+        self._monitor = Monitor(device)
+        offered = offered_methods(engine, protocol.Engine)
+        self.layers = tuple(layer for layer in _PROTOCOLS if layer in offered)
+        if not self.layers:
+            raise AdapterFault(engine, " has neither the method allocator nor cache")
+        with reading(engine, "page_sizes"):
+            self.page_sizes = tuple(numbers(engine.page_sizes, "page_sizes"))
+        with reading(engine, "first_page"):
+            self._first_page = number(engine.first_page, "first_page")
+        if min(self.page_sizes, default=0) < 1:
+            raise AdapterFault(engine, ".page_sizes must list sizes of 1 or more")
+        if isinstance(engine.features, str) or not set(engine.features) <= _NEEDED_BY.keys():
+            raise AdapterFault(engine, f".features must be a list from {', '.join(_NEEDED_BY)}")
+        self._options = {layer: self._declared_options(layer) for layer in _PROTOCOLS}
+        self.option_values = self._options["allocator"] | self._options["cache"]
+
+    def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
+        window = page_size * (layer == "cache" and variant is not Variant.SINGLE)
+        geometry = Geometry(variant, page_size, 4, 4 * (variant is Variant.HYBRID), window)
+        options = tuple((name, values[0]) for name, values in self._options[layer].items())
+        built = self._monitor.build(self.name, self._call, Setup(layer, geometry, options))
+        return f"its {layer}() returns None" if built is None else None
+
+    def searched_options(
+        self, layer: str, variant: Variant, page_size: int
+    ) -> dict[str, tuple[str, ...]]:
+        return self._options[layer]
+
+    def features(self, configuration: Configuration) -> tuple[Feature, ...]:
+        return tuple(feature for feature in Feature if feature in self._engine.features)
+
+    def build(self, setup: Setup) -> AdaptedPools | AdaptedCache:
+        if (adapter := self._call(setup)) is None:
+            complaint = f".{setup.layer}() may return None by variant and page size alone"
+            raise AdapterFault(self._engine, complaint)
+        offered = offered_methods(adapter, _PROTOCOLS[setup.layer])
+        for feature in self.features(Configuration("cache", Variant.HYBRID, 1)):
+            if setup.layer == "cache" and (needed := _NEEDED_BY[feature]) not in {None, *offered}:
+                raise AdapterFault(adapter, f" lacks the method {needed}, which {feature} needs")
+        kind = AdaptedCache if setup.layer == "cache" else AdaptedPools
+        with suspended():  # It reads the new pools.
+            return kind(adapter, offered, setup.geometry, self._first_page)
+
+    def details(self) -> dict[str, Any]:
+        with reading(self._engine, "details"):
+            details = {str(name): str(text) for name, text in self._engine.details().items()}
+        for layer in _PROTOCOLS.keys() - self.layers:
+            details["not_checked"] = f"the {layer} layer, as the adapter has no {layer}()"
+        if shift := self._first_page - 1:
+            details["numbering"] = f"page N in this report is the engine's page N{shift:+}"
+        return details
+
+    def _call(self, setup: Setup) -> Any:
+        geometry = setup.geometry
+        spec = protocol.Spec(
+            variant=geometry.variant.value,
+            page_size=geometry.page_size,
+            pages=geometry.pages,
+            swa_pages=geometry.swa_pages,
+            window=geometry.window,
+            row_count=geometry.row_count,
+            row_length=geometry.row_length,
+            features=frozenset(feature.value for feature in geometry.features),
+            options=dict(setup.options),
+            place=self._place,
+        )
+        try:
+            return getattr(self._engine, setup.layer)(spec)
+        except TypeError as error:
+            if "abstract method" in str(error):
+                raise CheckError(f"a fault of the adapter: {error}") from error
+            raise
+
+    def _place(self, values: Sequence[int]) -> Tensor:
+        return self._monitor.place(np.array(values, np.int64))
+
+    def _declared_options(self, layer: str) -> dict[str, tuple[str, ...]]:
+        options = getattr(self._engine, f"{layer}_options")
+        for values in options.values():
+            if isinstance(values, str) or {type(value) for value in values} != {str}:
+                raise AdapterFault(self._engine, f".{layer}_options must give lists of strings")
+        return {name: tuple(values) for name, values in options.items()}
