@@ -1,16 +1,19 @@
-"""The HTML report: one self-contained page that steps through each finding's trace."""
+"""The HTML report: one self-contained page that steps through each finding's trace.
 
-from html import escape
+`recording` replays a finding, and `moment` reads the target's state after each step. `marks` finds
+what the violation names in it, and `pools`, `strips` and `changes` turn it into a frame of plain
+data. `document` embeds the frames beside the scripts, which only draw them.
+"""
+
 from pathlib import Path
 
-from kvcheck.display import format_findings
 from kvcheck.files import write_text
+from kvcheck.page.contents import page_contents
+from kvcheck.page.document import render
 from kvcheck.report import Report
 from kvcheck.worker import Worker
 
 
 def write_page(path: Path, report: Report, worker: Worker) -> None:
-    text = escape(format_findings(report) or "No finding.")
-    write_text(
-        path, f'<!doctype html><meta charset="utf-8"><title>kvcheck</title><pre>{text}</pre>'
-    )
+    """Replays each finding in `worker`, which must be idle and hold the report's target."""
+    write_text(path, render(page_contents(report, worker)))

@@ -1,0 +1,84 @@
+"""What one step changed, in words."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from kvcheck.page import limits
+from kvcheck.page.limits import Json, clipped
+from kvcheck.page.marks import Marks
+from kvcheck.page.moment import Moment, PoolUse, Tier
+from kvcheck.page.pools import changed_pages, changed_slots, page_state, stretch
+from kvcheck.page.strips import cached_state
+from kvoracle.cache.state import describe
+
+Change = tuple[str, str, str]  # The subject, before and after.
+_LENGTH = 100
+
+
+def list_changes(moment: Moment, before: Moment, marks: list[Marks]) -> Json:
+    changes = _changes(moment, before, marks)
+    listed = [[clipped(text, _LENGTH) for text in row] for row in islice(changes, limits.CHANGES)]
+    return {"listed": listed, "more": next(changes, None) is not None}
+
+
+def _changes(moment: Moment, before: Moment, marks: list[Marks]) -> Iterator[Change]:
+    if moment.in_group != before.in_group:
+        yield ("free group", "none", "open") if moment.in_group else ("free group", "open", "ended")
+    yield from _row_changes(moment, before)
+    for name in sorted(moment.copies.keys() ^ before.copies.keys()):
+        states = ("none", "in flight") if name in moment.copies else ("in flight", "ended")
+        yield f"copy {name}", *states
+    tiers = zip(("", "host "), moment.tiers, before.tiers, marks, strict=False)
+    for place, tier, earlier, tier_marks in tiers:
+        for subject, was, now in _tier_changes(tier, earlier, tier_marks):
+            yield place + subject, was, now
+
+
+def _row_changes(moment: Moment, before: Moment) -> Iterator[Change]:
+    for name, row in moment.rows.items():
+        if name not in before.rows:
+            reached = [f"{what} {at}" for what, at in row.watermarks.items() if at]
+            yield name, "none", ", ".join(reached) or "empty"
+            continue
+        for what, at in row.watermarks.items():
+            if at != (was := before.rows[name].watermarks.get(what, 0)):
+                yield f"{what} of {name}", str(was), str(at)
+    for name in sorted(before.rows.keys() - moment.rows.keys()):
+        yield name, "present", "gone"
+
+
+def _tier_changes(tier: Tier, before: Tier, marks: Marks) -> Iterator[Change]:
+    for pool, earlier in zip(tier.pools, before.pools, strict=True):
+        for page in changed_pages(pool, earlier):
+            yield f"{pool.label} page {page}", _use(earlier, page, Marks()), _use(pool, page, marks)
+    yield from _mapping_changes(tier, before)
+    was, now = _cached(before), _cached(tier)
+    for key in sorted(was.keys() | now.keys()):
+        if was.get(key) != now.get(key):
+            yield f"cached {describe(key)}", was.get(key, "absent"), now.get(key, "absent")
+
+
+def _mapping_changes(tier: Tier, before: Tier) -> Iterator[Change]:
+    """Neighbouring entries are one change, as long as both sides count up or stay 0."""
+    slots, first = changed_slots(tier, before), None
+    for slot, following in zip(slots, [*slots[1:], None], strict=False):
+        first = slot if first is None else first
+        sides = before.mapping, tier.mapping
+        if following == slot + 1 and all(m[slot + 1] == m[slot] + bool(m[slot]) for m in sides):
+            continue
+        was, now = (stretch(mapping[first], mapping[slot]) for mapping in sides)
+        yield f"mapping[{slot}]" if first == slot else f"mapping[{first}:{slot + 1}]", was, now
+        first = None
+
+
+def _use(pool: PoolUse, page: int, marks: Marks) -> str:
+    state, owners = page_state(pool, page, marks), " and ".join(map(str, pool.use(page).owners))
+    return owners if state == "held" else f"{state} ({owners})" if owners else state
+
+
+def _cached(tier: Tier) -> dict[bytes, str]:
+    hybrid = tier.geometry.hybrid
+    return {
+        page.prefix: ", ".join([f"page {tier.page_of(page)}", *cached_state(page, hybrid)])
+        for page in tier.cached
+    }

@@ -1,0 +1,61 @@
+"""Everything that the page says, as plain data."""
+
+import json
+
+from kvcheck.display import counted, format_finding
+from kvcheck.findings import Finding
+from kvcheck.page import limits
+from kvcheck.page.limits import Json, clipped
+from kvcheck.page.recording import Recording, record
+from kvcheck.report import Report
+from kvcheck.syntax import format_command
+from kvcheck.worker import Worker
+
+
+def page_contents(report: Report, worker: Worker) -> Json:
+    findings, entries, room = report.sorted_findings(), [], limits.PICTURE_BYTES
+    for index, finding in enumerate(findings):
+        recording = record(finding.failure, worker)
+        sizes = [len(json.dumps(frame)) for frame in recording.frames]
+        # An equal share, but the picture of the failure itself is kept while there is any room.
+        share = min(room, max([room // (len(findings) - index), *sizes[-1:]]))
+        while sum(sizes) > share:
+            del sizes[0], recording.frames[0]
+        room -= sum(sizes)
+        entries.append(_entry(finding, recording, report))
+    facts = ["an emulated GPU" if report.device == "cpu" else "the GPU"]
+    facts += [counted(report.steps, "step")] if report.steps else []
+    facts += [f"seed {report.seed}"] if report.seed is not None and not report.explorations else []
+    facts += ["interrupted"] if report.interrupted else []
+    return {"target": clipped(report.target), "facts": facts, "findings": entries}
+
+
+def _entry(finding: Finding, recording: Recording, report: Report) -> Json:
+    failure, violation = finding.failure, recording.violation
+    setup, steps = failure.trace.setup, failure.trace.steps
+    geometry = setup.geometry
+    facts = [f"window {geometry.window}"] if geometry.window else []
+    facts += sorted(geometry.features)
+    facts += [f"{name}={value}" for name, value in setup.options]
+    if others := sorted(finding.page_sizes - {geometry.page_size}):
+        facts.append(f"also at page size {', '.join(map(str, others))}")
+    return {
+        "property": violation.name,
+        "category": violation.category,
+        "sentence": violation.sentence,
+        "operation": clipped(failure.operation),
+        "situation": sorted(failure.situation) if failure.ends_sequence else [],
+        "layer": setup.layer,
+        "variant": geometry.variant,
+        "pageSize": geometry.page_size,
+        "facts": list(map(clipped, facts)),
+        "differences": [
+            list(map(clipped, row)) for row in violation.differences[: limits.DIFFERENCES]
+        ],
+        "differenceCount": len(violation.differences),
+        "steps": [clipped(format_command(step)) for step in steps[-limits.STEPS :]],
+        "stepCount": len(steps),
+        "frames": recording.frames,
+        "problem": clipped(recording.problem),
+        "text": clipped(format_finding(finding, report.target, report.device), limits.TEXT_LENGTH),
+    }

@@ -1,0 +1,121 @@
+"""A frame's picture of the rows, the cached prefixes and the copies in flight."""
+
+from collections.abc import Sequence
+
+from kvcheck.page import limits
+from kvcheck.page.limits import Json, clipped, first_of
+from kvcheck.page.marks import Marks
+from kvcheck.page.moment import Moment, RowUse, Tier
+from kvoracle.cache.snapshot import CachedPage
+from kvoracle.cache.state import describe
+
+_LABEL_LENGTH = 60
+
+
+def draw_rows(moment: Moment, before: Moment, marks: Marks) -> Json:
+    rows = moment.rows
+    marked = sorted({name for name, _ in marks.pieces | marks.watermarks} & rows.keys())
+    changed = [name for name, row in rows.items() if row != before.rows.get(name)]
+    shown = first_of(limits.ROWS, marked, changed, rows)
+    return {
+        "rows": [
+            _draw_row(name, row, before.rows.get(name, RowUse([], {})), marks)
+            for name, row in rows.items()
+            if name in shown
+        ],
+        "leftOut": len(rows) - len(shown),
+    }
+
+
+def _draw_row(name: str, row: RowUse, before: RowUse, marks: Marks) -> Json:
+    """Its pieces in order, with each watermark standing between two of them."""
+    pieces, earlier = row.pieces, set(before.pieces)
+    marked = sorted(index for marked_row, index in marks.pieces if marked_row == name)
+    edges = {0, *row.watermarks.values()}
+    at_edges = [i for i, piece in enumerate(pieces) if edges & {piece.start, piece.stop}]
+    shown = first_of(limits.CELLS, marked, at_edges, reversed(range(len(pieces))))
+
+    items: list[tuple[int, Json]] = []
+    for position in sorted(set(row.watermarks.values())):
+        names = [what for what, at in row.watermarks.items() if at == position]
+        flags = [{"name": what, "marked": (name, what) in marks.watermarks} for what in names]
+        items.append((position, {"at": position, "flags": flags}))
+    next_index = 0
+    for index in [*sorted(shown), len(pieces)]:
+        if index > next_index:
+            skipped = f"{pieces[next_index].start}:{pieces[index - 1].stop}"
+            items.append((pieces[next_index].start, {"skipped": f"[{skipped}]"}))
+        if index < len(pieces):
+            piece = pieces[index]
+            facts = {"changed": piece not in earlier, "marked": (name, index) in marks.pieces}
+            items.append((piece.start, piece._asdict() | facts))
+        next_index = index + 1
+    items.sort(key=lambda item: item[0])  # Stable, so a watermark precedes the piece at it.
+    return {"name": clipped(name, _LABEL_LENGTH), "items": [item for _, item in items]}
+
+
+def cached_state(page: CachedPage, hybrid: bool) -> list[str]:
+    words = [] if page.live else ["tombstone"]
+    words += ["full lock" if hybrid else "locked"] if page.full_locked else []
+    return [*words, "SWA lock"] if hybrid and page.swa_locked else words
+
+
+def draw_prefixes(tier: Tier, before: Tier, marks: Marks) -> Json:
+    """In order of their keys, each page follows its parent or starts a branch."""
+    size, hybrid = tier.geometry.page_size, tier.geometry.hybrid
+    pages = sorted(tier.cached, key=lambda page: page.prefix)
+    earlier = {page.prefix: (before.page_of(page), page[2:5]) for page in before.cached}
+    changed = dict.fromkeys(
+        index
+        for index, page in enumerate(pages)
+        if earlier.get(page.prefix) != (tier.page_of(page), page[2:5])
+    )
+    marked = [index for index, page in enumerate(pages) if page.prefix in marks.prefixes]
+    shown = first_of(limits.PAGES, marked, changed, range(len(pages)))
+    branches: list[Json] = []
+    previous = None
+    for index in sorted(shown):
+        page = pages[index]
+        start = max(0, len(page.prefix) - tier.geometry.bigram - size)
+        parent = page.prefix[:-size] if start else b""
+        if parent != previous:
+            after = clipped(describe(parent), _LABEL_LENGTH) if parent else ""
+            branches.append({"after": after, "pages": []})
+        branches[-1]["pages"].append(
+            {
+                "prefix": clipped(describe(page.prefix), _LABEL_LENGTH),
+                "page": tier.page_of(page),
+                "words": cached_state(page, hybrid),
+                "changed": index in changed,
+                "marked": page.prefix in marks.prefixes,
+            }
+        )
+        previous = page.prefix
+    sizes = [
+        {"name": clipped(name), "tokens": int(tokens), "marked": name in marks.sizes}
+        for name, tokens in tier.sizes.items()
+    ]
+    return {"branches": branches, "leftOut": len(pages) - len(shown), "sizes": sizes}
+
+
+def draw_copies(moment: Moment) -> list[Json]:
+    size = moment.tiers[0].geometry.page_size
+
+    def pages(sides: Sequence[Sequence[int]]) -> str:
+        listed = (
+            f"{label} {', '.join(str(slot // size) for slot in slots[::size])}"
+            for label, slots in zip(("full", "SWA"), sides, strict=True)
+            if slots
+        )
+        return clipped("; ".join(listed) or "none")
+
+    return [
+        {
+            "name": clipped(name, _LABEL_LENGTH),
+            "direction": "to the host" if copy.to_host else "to the device",
+            "prefix": clipped(describe(copy.prefix), _LABEL_LENGTH),
+            "source": pages(copy.source),
+            "target": pages(copy.target),
+        }
+        for name, copy in moment.copies.items()
+    ]
