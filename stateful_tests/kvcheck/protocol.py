@@ -223,6 +223,7 @@ class Cache(ABC):
 class Engine:
     """A target: `kvcheck run package.module:Subclass`. It is made once, with no arguments."""
 
+    name: ClassVar[str] = ""  # The same for every release. Unless given, the target as it is typed.
     first_page: ClassVar[int] = 0  # 1 where page 0 is padding.
     page_sizes: ClassVar[Sequence[int]] = (1, 2, 3, 4, 16)  # Searched unless others are asked for.
     features: ClassVar[Sequence[str]] = ()  # Of its cache: "bigram", "overlap", "streaming".
@@ -236,6 +237,10 @@ class Engine:
     def cache(self, spec: Spec) -> Cache | None:
         """Likewise."""
         return None
+
+    def weight(self, layer: str, spec: Spec) -> float:
+        """Its share of the search, from 0.1 to 1, by variant, page size and options alone."""
+        return 1.0
 
     def details(self) -> Mapping[str, str]:
         """For the report: what a reader must know to judge what was really run."""

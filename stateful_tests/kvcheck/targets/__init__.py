@@ -6,9 +6,11 @@ from pathlib import Path
 
 from kvcheck.errors import CheckError
 from kvcheck.targets.base import Target
+from kvcheck.targets.source import FREETOKEN, SGLANG, locate, project_at
+from kvcheck.targets.wheels import Project
 
 _FACTORY = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
-_SGLANG = re.compile(r"sglang\s*([=<>~!].*)?", re.IGNORECASE)
+_RELEASE = re.compile(r"(sglang|freetoken)\s*([=<>~!].*)?", re.IGNORECASE)
 
 
 @cache
@@ -23,15 +25,29 @@ def load_target(name: str, device: str) -> Target:
         from kvcheck.targets.builtin import Builtin
 
         return Builtin(name, device)
-    if _SGLANG.fullmatch(name) or (name and Path(name).expanduser().exists()):
+    project = _project_named(name)
+    if project is SGLANG:
         from kvcheck.targets.sglang.target import SGLang
 
         return SGLang(name, device)
+    if project is FREETOKEN:
+        from kvcheck.targets.adapted.target import Adapted
+        from kvcheck.targets.freetoken.engine import FreeToken
+
+        source = locate(FREETOKEN, name)
+        return Adapted(name, device, FreeToken(source.package, source.version))
     if _FACTORY.fullmatch(name):
         from kvcheck.targets.factory import load_users_target
 
         return load_users_target(name, device)
     raise CheckError(
-        f"unknown target {name!r}: expected builtin, sglang, sglang==VERSION, "
-        "package.module:factory, or the path of an SGLang wheel or folder"
+        f"unknown target {name!r}: expected builtin, sglang, sglang==VERSION, freetoken, "
+        "freetoken==VERSION, package.module:factory, or the path of either's wheel or folder"
     )
+
+
+def _project_named(name: str) -> Project | None:
+    if release := _RELEASE.fullmatch(name):
+        return SGLANG if release[1].lower() == SGLANG.name else FREETOKEN
+    path = Path(name).expanduser()
+    return project_at(path) if name and path.exists() else None

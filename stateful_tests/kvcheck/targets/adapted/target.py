@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from kvcheck import protocol
-from kvcheck.configuration import Configuration, Setup
+from kvcheck.configuration import Configuration, Options, Setup
 from kvcheck.errors import CheckError
 from kvcheck.monitor import Monitor
 from kvcheck.sync.observer import suspended
@@ -15,6 +15,7 @@ from kvcheck.targets.adapted.allocator import AdaptedPools
 from kvcheck.targets.adapted.cache import AdaptedCache
 from kvcheck.targets.adapted.conformance import (
     AdapterFault,
+    Malformed,
     number,
     numbers,
     offered_methods,
@@ -27,9 +28,19 @@ _PROTOCOLS = {"allocator": protocol.Allocator, "cache": protocol.Cache}
 _NEEDED_BY = {Feature.BIGRAM: None, Feature.OVERLAP: "retire", Feature.STREAMING: "resume"}
 
 
+def _probe(layer: str, variant: Variant, page_size: int, options: Options) -> Setup:
+    """A small setup, for a question that the sizes do not bear on."""
+    window = page_size * (layer == "cache" and variant is not Variant.SINGLE)
+    geometry = Geometry(variant, page_size, 4, 4 * (variant is Variant.HYBRID), window)
+    return Setup(layer, geometry, options)
+
+
 class Adapted(Target):
     def __init__(self, name: str, device: str, engine: protocol.Engine) -> None:
         super().__init__(name, device)
+        if not isinstance(engine.name, str):
+            raise AdapterFault(engine, ".name must be a string")
+        self.engine_name = engine.name or name
         self._engine = engine
         self._monitor = Monitor(device)
         offered = offered_methods(engine, protocol.Engine)
@@ -48,10 +59,10 @@ class Adapted(Target):
         self.option_values = self._options["allocator"] | self._options["cache"]
 
     def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
-        window = page_size * (layer == "cache" and variant is not Variant.SINGLE)
-        geometry = Geometry(variant, page_size, 4, 4 * (variant is Variant.HYBRID), window)
         options = tuple((name, values[0]) for name, values in self._options[layer].items())
-        built = self._monitor.build(self.name, self._call, Setup(layer, geometry, options))
+        built = self._monitor.build(
+            self.name, self._call, _probe(layer, variant, page_size, options)
+        )
         return f"its {layer}() returns None" if built is None else None
 
     def searched_options(
@@ -61,6 +72,15 @@ class Adapted(Target):
 
     def features(self, configuration: Configuration) -> tuple[Feature, ...]:
         return tuple(feature for feature in Feature if feature in self._engine.features)
+
+    def step_cost(self, configuration: Configuration) -> float:
+        c = configuration
+        with reading(self._engine, "weight"):
+            spec = self._spec(_probe(c.layer, c.variant, c.page_size, c.options))
+            weight = self._engine.weight(c.layer, spec)
+            if not isinstance(weight, int | float) or not 0.1 <= weight <= 1:
+                raise Malformed(f"{weight!r}, not a number from 0.1 to 1")
+        return 1 / weight
 
     def build(self, setup: Setup) -> AdaptedPools | AdaptedCache:
         if (adapter := self._call(setup)) is None:
@@ -84,8 +104,16 @@ class Adapted(Target):
         return details
 
     def _call(self, setup: Setup) -> Any:
+        try:
+            return getattr(self._engine, setup.layer)(self._spec(setup))
+        except TypeError as error:
+            if "abstract method" in str(error):
+                raise CheckError(f"a fault of the adapter: {error}") from error
+            raise
+
+    def _spec(self, setup: Setup) -> protocol.Spec:
         geometry = setup.geometry
-        spec = protocol.Spec(
+        return protocol.Spec(
             variant=geometry.variant.value,
             page_size=geometry.page_size,
             pages=geometry.pages,
@@ -97,12 +125,6 @@ class Adapted(Target):
             options=dict(setup.options),
             place=self._place,
         )
-        try:
-            return getattr(self._engine, setup.layer)(spec)
-        except TypeError as error:
-            if "abstract method" in str(error):
-                raise CheckError(f"a fault of the adapter: {error}") from error
-            raise
 
     def _place(self, values: Sequence[int]) -> Tensor:
         return self._monitor.place(np.array(values, np.int64))

@@ -1,4 +1,4 @@
-"""Fetches and unpacks SGLang wheels into the cache, where each is either whole or absent."""
+"""Fetches and unpacks an engine's wheels into the cache, where each is either whole or absent."""
 
 import fcntl
 import hashlib
@@ -11,6 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kvcheck.errors import CheckError
 from kvcheck.files import cache_directory
@@ -25,26 +26,34 @@ _ANY_LINUX_WHEEL = (
 _NETWORK_FAILURE = re.compile(r"connection broken|Connection\w*Error|SSLError|timed out", re.I)
 
 
-def fetch(version: str) -> Path:
+class Project(NamedTuple):
+    name: str  # On the index, of its package, and of its folder in the cache.
+    title: str
+    core: str  # A folder inside the package that every release has.
+    example: str  # A version, for messages.
+
+
+def fetch(project: Project, version: str) -> Path:
     """The folder in which that release's wheel is unpacked. `version` must be validated."""
+    release = f"{project.name}=={version}"
 
     def fill(scratch: Path, destination: Path) -> None:
-        print(f"kvcheck: downloading sglang=={version}", file=sys.stderr, flush=True)
-        _extract(_download(version, scratch), destination)
+        print(f"kvcheck: downloading {release}", file=sys.stderr, flush=True)
+        _extract(project, _download(release, scratch), destination)
 
     # A wheel's native tree core is built for one Python.
-    return _cached(f"{version}-{sys.implementation.cache_tag}", fill)
+    return _cached(project, f"{version}-{sys.implementation.cache_tag}", fill)
 
 
-def unpack(wheel: Path) -> Path:
+def unpack(project: Project, wheel: Path) -> Path:
     """The folder in which `wheel` is unpacked, chosen by content: a rebuilt wheel gets its own."""
     with wheel.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return _cached(f"wheel-{digest[:16]}", lambda _, destination: _extract(wheel, destination))
+    return _cached(project, f"wheel-{digest[:16]}", lambda _, into: _extract(project, wheel, into))
 
 
-def _cached(name: str, fill: Callable[[Path, Path], None]) -> Path:
-    folder = cache_directory().absolute() / "sglang" / name
+def _cached(project: Project, name: str, fill: Callable[[Path, Path], None]) -> Path:
+    folder = cache_directory().absolute() / project.name / name
     # Hypothesis parses every loaded module for constants, unless its path has this component.
     unpacked = folder / "site-packages"
     try:
@@ -68,39 +77,41 @@ def _cached(name: str, fill: Callable[[Path, Path], None]) -> Path:
     return unpacked
 
 
-def _extract(wheel: Path, destination: Path) -> None:
+def _extract(project: Project, wheel: Path, destination: Path) -> None:
     try:
         with zipfile.ZipFile(wheel) as archive:
-            if "sglang/__init__.py" not in archive.namelist():
-                raise CheckError(f"{wheel.name} is not SGLang: it has no sglang package")
+            if f"{project.name}/__init__.py" not in archive.namelist():
+                raise CheckError(
+                    f"{wheel.name} is not {project.title}: it has no {project.name} package"
+                )
             archive.extractall(destination)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise CheckError(f"{wheel.name} is a broken wheel: {error}") from error
 
 
-def _download(version: str, folder: Path) -> Path:
+def _download(release: str, folder: Path) -> Path:
     for platform_options in ((), _ANY_LINUX_WHEEL):
-        output = _run_pip(version, folder, platform_options)
+        output = _run_pip(release, folder, platform_options)
         if output is None:
             for wheel in folder.glob("*.whl"):
                 return wheel
-            raise CheckError(f"pip reported success for sglang=={version} but saved no wheel")
+            raise CheckError(f"pip reported success for {release} but saved no wheel")
         if _NETWORK_FAILURE.search(output):
             raise CheckError(
-                f"cannot download sglang=={version}: pip cannot reach its index "
+                f"cannot download {release}: pip cannot reach its index "
                 "(offline, name a wheel's path)"
             )
         if "No matching distribution" not in output:
             last_line = output.strip().rpartition("\n")[2].removeprefix("ERROR: ")
-            raise CheckError(f"cannot download sglang=={version}: pip says: {last_line}")
-    raise CheckError(f"pip finds no wheel of sglang=={version}{_newest_versions(output or '')}")
+            raise CheckError(f"cannot download {release}: pip says: {last_line}")
+    raise CheckError(f"pip finds no wheel of {release}{_newest_versions(output or '')}")
 
 
-def _run_pip(version: str, folder: Path, platform_options: Sequence[str]) -> str | None:
+def _run_pip(release: str, folder: Path, platform_options: Sequence[str]) -> str | None:
     """What pip printed if it failed, else None."""
     command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary", ":all:"]
     command += ["--disable-pip-version-check", "--no-input", "--no-color", *platform_options]
-    command += ["--dest", str(folder), f"sglang=={version}"]
+    command += ["--dest", str(folder), release]
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
@@ -108,7 +119,7 @@ def _run_pip(version: str, folder: Path, platform_options: Sequence[str]) -> str
     # can no longer be imported, which some releases need.
     if "No module named pip" in done.stderr:
         raise CheckError(
-            f"fetching sglang=={version} needs pip: run python -m ensurepip, or name a wheel's path"
+            f"fetching {release} needs pip: run python -m ensurepip, or name a wheel's path"
         )
     return None if done.returncode == 0 else done.stdout + done.stderr
 

@@ -1,0 +1,1 @@
+"""Unmodified FreeToken as a target, through the public protocol alone."""

@@ -1,0 +1,144 @@
+"""Builds FreeToken's real scheduler and pools, around stand-ins for the model and the sockets."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvcheck.errors import CheckError
+from kvcheck.targets.freetoken.loader import Release
+
+
+class Shape(NamedTuple):
+    page_size: int
+    pages: int
+    swa_slots: int  # 0 for a model with no window.
+    window: int
+    row_count: int
+    row_length: int
+    device: str = "cuda"
+
+
+class Output(NamedTuple):
+    """Of one forward pass."""
+
+    next_tokens_gpu: Tensor
+    next_tokens_cpu: Tensor
+    # The scheduler's one intended wait, for the model, is left out.
+    copy_done_event: Any = SimpleNamespace(synchronize=lambda: None)
+
+
+class Unknown(CheckError, AttributeError):
+    """A default to FreeToken's `getattr`, and otherwise the end of the run: never a finding."""
+
+
+class StandIn(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise Unknown(
+            f"this FreeToken reads {name!r} of its engine or settings: no stand-in has it"
+        )
+
+
+def common_length(a: Tensor, b: Tensor) -> int:
+    """For the tree's C++ helper. It takes no more than that does."""
+    for key in (a, b):
+        is_vector = key.dim() == 1 and key.is_contiguous() and not key.is_cuda
+        if not is_vector or key.dtype != a.dtype or key.dtype not in (torch.int32, torch.int64):
+            raise TypeError("keys must be contiguous host vectors, both int32 or both int64")
+    x, y = a.numpy(), b.numpy()
+    length = min(len(x), len(y))
+    differences = np.flatnonzero(x[:length] != y[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _nothing(*arguments: object) -> None:
+    return None
+
+
+class Server:
+    def __init__(self, release: Release) -> None:
+        self.release = release
+        release.module("kernel").fast_compare_key = common_length
+        engine = release.module("engine")
+        engine.EngineConfig, engine.Engine = object, lambda config: config.engine
+        release.module("distributed").set_tp_info(0, 1)
+        self._scheduler = release.module("scheduler.scheduler")
+        for name in ("load_tokenizer", "load_eos_token_ids", "gpu_identity"):
+            setattr(self._scheduler, name, lambda *arguments: frozenset())
+
+    def pool(self, shape: Shape) -> Any:
+        """With one number for each K and V. A model with no window has no pool to manage."""
+        if not shape.swa_slots:
+            return None
+        group = self.release.module("models.config").KVCacheGroupSpec
+        return self.release.module("kvcache.hybrid_swa_pool").HybridSWAKVCache(
+            groups=[group("full", (0,), 1, 1, None), group("swa", (1,), 1, 1, shape.window)],
+            num_layers=2,
+            num_full_pages=shape.pages + 1,  # As a server does, for the padding request.
+            page_size=shape.page_size,
+            dtype=torch.float16,
+            device=torch.device(shape.device),
+            num_swa_tokens=shape.swa_slots + 1,  # Slot 0 means no peer.
+        )
+
+    def scheduler(
+        self, shape: Shape, cache: str, sample: Callable[[Any], int] = lambda request: 0
+    ) -> Any:
+        """`cache` is "radix" or "naive". Its owner sets `receive_msg` if it runs a loop."""
+        groups = [StandIn(is_swa=True, sliding_window=shape.window)] if shape.swa_slots else []
+        config = StandIn(
+            engine=self._engine(shape, sample),
+            model_config=StandIn(
+                kv_cache_group_specs=lambda: groups, attention_groups=(), model_is_mrope=False
+            ),
+            cache_type="swa_radix" if cache == "radix" and groups else cache,
+            page_size=shape.page_size,
+            max_running_req=shape.row_count,
+            max_extend_tokens=8192,
+            model_path="",
+            special_token_ckpt=False,
+            decode_log_interval=40,
+            moe_collect_stats=False,
+            offline_mode=True,
+            tp_info=self.release.module("distributed").get_tp_info(),
+        )
+        scheduler = self._scheduler.Scheduler(config)
+        scheduler.send_result = _nothing
+        return scheduler
+
+    def request(self, uid: int, prompt: list[int], max_tokens: int) -> Any:
+        """The message with which a request arrives."""
+        return self.release.module("message").UserMsg(
+            uid=uid,
+            input_ids=torch.tensor(prompt, dtype=torch.int32),
+            sampling_params=self.release.module("core").SamplingParams(max_tokens=max_tokens),
+        )
+
+    def _engine(self, shape: Shape, sample: Callable[[Any], int]) -> StandIn:
+        def forward_batch(batch: Any, sampling: object) -> Output:
+            tokens = torch.tensor([sample(req) for req in batch.reqs], dtype=torch.int32)
+            for request in batch.reqs:
+                request.complete_one()
+            on_device = tokens.pin_memory().to(shape.device, non_blocking=True)
+            return Output(on_device, tokens)
+
+        width = -(-shape.row_length // shape.page_size) * shape.page_size
+        table = torch.zeros((shape.row_count + 1, width), dtype=torch.int32, device=shape.device)
+        return StandIn(
+            device=table.device,
+            stream=torch.cuda.current_stream(),
+            page_table=table,
+            num_pages=shape.pages,
+            max_seq_len=shape.row_length,
+            kv_cache=self.pool(shape),
+            linear_state_pool=None,
+            encoder_cache=None,
+            tp_cpu_group=None,
+            graph_runner=StandIn(pad_batch=lambda batch: setattr(batch, "padded_reqs", batch.reqs)),
+            attn_backend=StandIn(prepare_metadata=_nothing),
+            sampler=StandIn(prepare=_nothing),
+            forward_batch=forward_batch,
+        )
