@@ -73,7 +73,9 @@ def _mapping_changes(tier: Tier, before: Tier) -> Iterator[Change]:
 
 def _use(pool: PoolUse, page: int, marks: Marks) -> str:
     state, owners = page_state(pool, page, marks), " and ".join(map(str, pool.use(page).owners))
-    return owners if state == "held" else f"{state} ({owners})" if owners else state
+    if state in ("held", "owned twice"):
+        return owners
+    return f"{state} ({owners})" if owners else state
 
 
 def _cached(tier: Tier) -> dict[bytes, str]:

@@ -26,8 +26,16 @@ def page_contents(report: Report, worker: Worker) -> Json:
     facts = ["an emulated GPU" if report.device == "cpu" else "the GPU"]
     facts += [counted(report.steps, "step")] if report.steps else []
     facts += [f"seed {report.seed}"] if report.seed is not None and not report.explorations else []
-    facts += ["interrupted"] if report.interrupted else []
-    return {"target": clipped(report.target), "facts": facts, "findings": entries}
+    facts += [f"{len(report.accepted)} accepted by the baseline"] if report.accepted else []
+    noun = "finding" if report.baseline_path is None else "new finding"
+    cut_short = "The run was interrupted." if report.interrupted else ""
+    return {
+        "target": clipped(report.target),
+        "outcome": counted(len(findings), noun) if findings else f"No {noun}",
+        "facts": facts,
+        "warning": clipped(f"Checking stopped: {report.error}" if report.error else cut_short),
+        "findings": entries,
+    }
 
 
 def _entry(finding: Finding, recording: Recording, report: Report) -> Json:
@@ -37,6 +45,7 @@ def _entry(finding: Finding, recording: Recording, report: Report) -> Json:
     facts = [f"window {geometry.window}"] if geometry.window else []
     facts += sorted(geometry.features)
     facts += [f"{name}={value}" for name, value in setup.options]
+    facts += ["the baseline says that these steps passed"] if finding.used_to_pass else []
     if others := sorted(finding.page_sizes - {geometry.page_size}):
         facts.append(f"also at page size {', '.join(map(str, others))}")
     return {

@@ -19,7 +19,7 @@ def render(contents: Json) -> str:
         f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-    text = "\n".join(finding["text"] for finding in contents["findings"]) or "No new finding."
+    text = "\n".join(finding["text"] for finding in contents["findings"]) or contents["outcome"]
     return Template(_read("page.html")).substitute(
         policy=policy,
         target=html.escape(contents["target"]),

@@ -1,6 +1,6 @@
 """What keeps the page small, whatever the pools and the traces."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -12,9 +12,10 @@ Json = dict[str, Any]
 PICTURE_BYTES = 4 << 20  # Of all findings together.
 FRAMES = 40  # The last of a trace.
 STEPS = 200  # Listed; also the last.
-PAGES = 96  # Of a pool, the mapping or the cached prefixes, in one frame.
+PAGES = 48  # Of a pool, the mapping or the cached prefixes, in one frame.
+PAGES_IN_FOCUS = 12  # Instead, where there are more: a wall of pages would bury the offender.
 ROWS = 16
-CELLS = 32  # Of a row, or of one page's mapping entries.
+CELLS = 24  # Of a row, or of one page's mapping entries.
 CHANGES = 24
 DIFFERENCES = 64
 LINE_LENGTH = 400
@@ -24,6 +25,15 @@ TEXT_LENGTH = 20_000
 def first_of(limit: int, *choices: Iterable[T]) -> set[T]:
     """Up to `limit` items, with the earlier choices preferred."""
     return set(islice(dict.fromkeys(chain(*choices)), limit))
+
+
+def in_focus(pages: Collection[int], *notable: Iterable[int]) -> set[int]:
+    """All of a few pages. Of many, the notable ones and their neighbours, or else the first."""
+    chosen = list(dict.fromkeys(chain(*notable)))
+    if len(everything := {*pages, *chosen}) <= PAGES:
+        return everything
+    near = (p + by for p in chosen[:PAGES_IN_FOCUS] for by in (-1, 1) if p + by in everything)
+    return first_of(PAGES_IN_FOCUS, chosen or islice(pages, PAGES_IN_FOCUS), near)
 
 
 def clipped(text: str, length: int = LINE_LENGTH) -> str:

@@ -23,8 +23,7 @@ _CACHED_POSITION = re.compile(r"cached position (\d+)")
 class Marks:
     """Of one tier."""
 
-    # By pool and page: what it should be, or "" where the violation does not say.
-    pages: dict[tuple[str, int], str] = field(default_factory=dict)
+    pages: dict[tuple[str, int], str] = field(default_factory=dict)  # By pool and page: why.
     entries: dict[int, str] = field(default_factory=dict)  # By slot: what it should map to.
     pieces: set[tuple[str, int]] = field(default_factory=set)  # A row, and an index in its pieces.
     watermarks: set[tuple[str, str]] = field(default_factory=set)  # A row, and which.
@@ -66,12 +65,12 @@ class _Finder:
         subject, expected, actual = difference
         marks = self._marks
         if match := _PAGE.fullmatch(subject):
-            marks.pages[match[1], int(match[2])] = expected
+            marks.pages[match[1], int(match[2])] = f"expected {expected}"
             self._mark_owners(actual)
         elif match := _ENTRY.match(subject):
             marks.entries[int(match[1])] = expected
             if (page := int(match[1]) // self._size) <= self._tier.geometry.pages:
-                self._mark_page(page)
+                self._mark_page(page, f"{match[0]} should be {expected}")
             self._mark_owners(subject[match.end() :])
         elif match := _WATERMARK.fullmatch(subject):
             marks.watermarks.add((match[2], match[1]))
@@ -83,22 +82,23 @@ class _Finder:
             pages = self._mark_owners(subject)
             if match := _CACHED_POSITION.search(subject):
                 pages += self._mark_cached_position(int(match[1]), expected)
+            is_peer = subject.startswith(("the peer", "SWA lock"))
             for page in pages:
-                self._mark_page(page, peer=subject.startswith(("the peer", "SWA lock")))
+                self._mark_page(page, f"{difference.subject}: expected {expected}", is_peer)
 
     def read_contract(self, difference: Difference) -> None:
         # Any other contract may be of either inner pool, and the violation does not say which.
         if difference.expected.startswith("swa.") or not self._tier.geometry.hybrid:
             for slot in re.findall(r"-?\d+", difference.actual):
-                self._mark_page(int(slot) // self._size)
+                self._mark_page(int(slot) // self._size, f"broke {difference.expected}")
 
-    def _mark_page(self, page: int, peer: bool = False) -> None:
+    def _mark_page(self, page: int, why: str, is_peer: bool = False) -> None:
         """The full page stands in for a peer that is gone."""
         pools, peer_slot = self._tier.pools, self._tier.peer_of(page * self._size)
-        if peer and peer_slot:
-            self._marks.pages.setdefault((pools[1].label, peer_slot // self._size), "")
+        if is_peer and peer_slot:
+            self._marks.pages.setdefault((pools[1].label, peer_slot // self._size), why)
         else:
-            self._marks.pages.setdefault((pools[0].label, page), "")
+            self._marks.pages.setdefault((pools[0].label, page), why)
 
     def _mark_owners(self, text: str) -> list[int]:
         """Returns the full pages of the positions and prefixes that it names."""

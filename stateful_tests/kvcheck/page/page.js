@@ -19,9 +19,9 @@ function drawFindingList() {
     return button(
       "button",
       () => showFinding(index),
-      element("span.title", element("b", finding.property), badge(finding.category)),
-      element("span", [finding.operation, ...finding.situation].join(", ")),
-      element("span.detail", shape),
+      element("b", finding.property),
+      element("span", finding.operation, element("span.detail", ["", ...finding.situation].join(", "))),
+      element("span.shape", element("span.detail", shape), badge(finding.category)),
     );
   });
   return withAttributes(element("nav", items), { "aria-label": "Findings" });
@@ -101,7 +101,7 @@ function drawText(finding) {
 
 function drawChanges({ listed, more }) {
   const items = listed.map(([subject, was, now]) =>
-    element("li", element("span.subject", subject), " ", element("span", was, " → ", element("b", now))),
+    element("li", element("span.subject", subject), " ", element("span", `${was} → `, element("b", now))),
   );
   return section(
     "changed-list",
@@ -134,7 +134,7 @@ function showStep(wanted) {
   const step = (view.step = Math.max(firstStep(finding), Math.min(wanted, finding.stepCount)));
   const exact = finding.frames.find((frame) => frame.step === step);
   const frame = exact ?? finding.frames.find((other) => other.step === step - 1);
-  const picture = element("div", frame && drawFrame(frame, finding));
+  const picture = element(exact ? "div" : "div.earlier", frame && drawFrame(frame, finding));
   const said = remark(finding, frame, picture.querySelector(".marked") !== null);
   const command = finding.steps[step - firstListed(finding)];
   const caption = element(
@@ -193,10 +193,14 @@ function start() {
     "header",
     element("h1", "kvcheck"),
     element("code.target", contents.target),
-    element("b", count ? counted(count, "finding") : "no new finding"),
+    element("b", contents.outcome),
     element("span.detail", `on ${contents.facts.join(" · ")}`),
+    contents.warning && element("p.remark", contents.warning),
   );
-  const nothing = count === 0 && element("div.verdict.clean", element("h2", "✓ No new finding"));
+  const outcome = contents.warning
+    ? element("h2", `${contents.outcome}, but the check is incomplete`)
+    : element("h2.clean", `✓ ${contents.outcome}`);
+  const nothing = count === 0 && element("div.verdict.empty", outcome);
   const layout = element("div.layout", count > 1 && drawFindingList(), element("main", nothing));
   one("#fallback").replaceWith(header, layout);
   if (count === 0) return;

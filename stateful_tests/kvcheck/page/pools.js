@@ -1,6 +1,6 @@
 // Draws the pools, the lines from full pages to their peers, and the mapping.
 
-const MOST_STEADY_PAGES = 128;
+const MOST_STEADY_PAGES = 64;
 const SHORTEST_FOLD = 3;
 const STATE_CLASSES = { free: "free", held: "held", pending: "pending", "no owner": "unowned" };
 
@@ -24,13 +24,13 @@ function drawCard(card, toneOf, followed) {
   const peerless = card.peers && !peers.length && owner && owner.kind !== "copy";
   const node = element(
     `div.card.${STATE_CLASSES[card.state] ?? "faulty"}`,
-    element("b.number", card.page),
+    element("b.number", element("small", "page "), card.page),
     card.state !== "held" && element("span.state", card.state),
     card.owners.map(({ label }) => element("span.owner", label)),
     card.moreOwners && element("span.detail", `and ${card.moreOwners} more`),
     peers.length > 0 && element("span.detail.peers", `→ SWA ${peers.join(", ")}`),
     peerless && element("span.detail", "no peer"),
-    card.expected && element("span.expected", `expected: ${card.expected}`),
+    card.why && element("span.expected", card.why),
   );
   if (tone) node.classList.add(tone);
   node.classList.toggle("peerless", Boolean(peerless));
@@ -62,12 +62,12 @@ function drawPool(pool, history, toneOf) {
   }
   fill(next, pool.pageCount);
   const name = pool.label === "full" ? "Full pool" : "SWA pool";
-  const hint = `${counted(pool.pageCount, "page")}, ${pool.freeListLength} on the free list`;
+  const listed = pool.freeListLength.toLocaleString("en");
+  const hint = `${counted(pool.pageCount, "page")}, ${listed} on the free list`;
   const node = element(
     "div.pool",
     element("h4", name, element("small", hint)),
     element("div.cards", nodes),
-    leftOut(pool.leftOut, "page", " in use"),
   );
   node.dataset.pool = pool.label;
   return node;
@@ -77,10 +77,11 @@ function drawPools(tier, history, toneOf) {
   const pools = tier.pools.map((pool, side) =>
     drawPool(pool, history.map((other) => other.pools[side]), toneOf),
   );
-  if (pools.length === 1) return element("div.board", pools);
+  const notes = tier.pools.map((pool) => leftOut(pool.leftOut, `${pool.label} page`, " in use"));
+  if (pools.length === 1) return element("div.board", pools, notes);
   const wires = document.createElementNS("http://www.w3.org/2000/svg", "svg");
   wires.setAttribute("aria-hidden", "true");
-  const board = element("div.board", pools[0], wires, pools[1]);
+  const board = element("div.board", pools[0], wires, pools[1], notes);
   board.drawWires = () => drawWires(wires, pools, tier.pools[0].cards);
   return board;
 }
@@ -115,7 +116,7 @@ function drawEntries({ page, cells, leftOut: hidden }) {
       cell.peers === "0" ? "div.entry.zero" : "div.entry",
       element("span.slot", cell.slots),
       element("b.peer", cell.peers),
-      cell.marked && element("span.expected", `≠ ${cell.expected}`),
+      cell.marked && element("span.expected", cell.expected),
     );
     return flagged(node, cell);
   });
@@ -131,12 +132,17 @@ function drawMapping(mapping, title) {
   if (!mapping) return null;
   const usual = mapping.identity ? "maps to itself" : "maps to 0";
   if (!mapping.pages.length) return section("mapping", title, `every slot ${usual}`);
-  const others = mapping.leftOut ? "" : `; every other slot ${usual}`;
+  const anyMarked = mapping.pages.some((page) => page.cells.some((cell) => cell.marked));
+  const labels = ["full slot", "SWA slot", anyMarked && "expected"].filter(Boolean);
   return section(
     "mapping",
     title,
-    `full slot above, SWA slot below${others}`,
-    element("div.strip", mapping.pages.map(drawEntries)),
+    mapping.leftOut ? "" : `every other slot ${usual}`,
+    element(
+      "div.line",
+      element("div.labels.detail", labels.map((label) => element("div", label))),
+      element("div.strip", mapping.pages.map(drawEntries)),
+    ),
     leftOut(mapping.leftOut, "mapped page"),
   );
 }

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvcheck.page import limits
-from kvcheck.page.limits import Json, clipped, first_of
+from kvcheck.page.limits import Json, clipped, first_of, in_focus
 from kvcheck.page.marks import Marks
 from kvcheck.page.moment import Owner, PoolUse, Tier
 from kvoracle import Variant
@@ -25,7 +25,8 @@ def page_state(pool: PoolUse, page: int, marks: Marks) -> str:
         return "owned twice"
     if pending or owners:
         return "pending" if pending else "held"
-    return "leaked" if marks.leaks or marks.pages.get((pool.label, page)) == "free" else "no owner"
+    should_be_free = marks.leaks or marks.pages.get((pool.label, page)) == "expected free"
+    return "leaked" if should_be_free else "no owner"
 
 
 def changed_pages(pool: PoolUse, before: PoolUse) -> list[int]:
@@ -49,7 +50,7 @@ def draw_pool(tier: Tier, before: Tier, side: int, marks: Marks) -> Json:
     else:
         wanted = _mapped_pages(tier) if tier.geometry.hybrid else []
         wanted = [page for page in wanted if pool.has(page) and page not in pool.pages]
-    shown = first_of(limits.PAGES, marked, wanted, changed, pool.pages)
+    shown = in_focus(pool.pages, marked, wanted, changed)
     cards = []
     for page in sorted(shown):
         owners = pool.use(page).owners
@@ -62,7 +63,7 @@ def draw_pool(tier: Tier, before: Tier, side: int, marks: Marks) -> Json:
         if len(owners) > _OWNERS_NAMED:
             card["moreOwners"] = len(owners) - _OWNERS_NAMED
         if (pool.label, page) in marks.pages:
-            card |= {"marked": True, "expected": clipped(marks.pages[pool.label, page])}
+            card |= {"marked": True, "why": clipped(marks.pages[pool.label, page], _LABEL_LENGTH)}
         if side == 0 and tier.geometry.hybrid and pool.has(page):
             card["peers"] = _draw_peers(tier, page, marks)
         cards.append(card)
@@ -82,7 +83,7 @@ def draw_mapping(tier: Tier, before: Tier, marks: Marks) -> Json | None:
     size, changed = tier.geometry.page_size, dict.fromkeys(changed_slots(tier, before))
     mapped = _mapped_pages(tier)
     marked_first = [slot // size for slot in marks.entries], [slot // size for slot in changed]
-    shown = first_of(limits.PAGES, *marked_first, mapped)
+    shown = in_focus(mapped, *marked_first)
     return {
         "identity": not tier.geometry.hybrid,
         "pages": [_draw_entries(tier, page, changed, marks) for page in sorted(shown)],

@@ -1,6 +1,6 @@
 // Draws the rows, the cached prefixes and the copies in flight, and then a whole frame.
 
-const PIECE_WORDS = { protected: "cache's", peerless: "no peer", spare: "spare", freed: "freed" };
+const PIECE_WORDS = { protected: "cached", peerless: "no peer", spare: "spare", freed: "freed" };
 
 function drawRowItem(item, tone) {
   if (item.skipped) return element("div.card.free.fold", item.skipped, element("span", "not drawn"));
@@ -72,10 +72,10 @@ function drawFrame(frame, finding) {
   const pools = (index) =>
     drawPools(frame.tiers[index], finding.frames.map((other) => other.tiers[index]), toneOf);
   const [device, host] = frame.tiers;
-  return [
+  const tiers = [
     element(
       "div.tier.device",
-      element("section.pools", pools(0)),
+      host ? section("pools", "Device", "", pools(0)) : element("section.pools", pools(0)),
       // Whichever a layer's faults are most often in comes first.
       finding.layer !== "cache" && drawMapping(device.mapping, "Mapping"),
       drawRows(frame.rows, finding.layer, toneOf),
@@ -86,11 +86,13 @@ function drawFrame(frame, finding) {
     host &&
       element(
         "div.tier.host",
-        section("pools", "Host tier", "", pools(1)),
+        section("pools", "Host", "", pools(1)),
         drawPrefixes(host.prefixes, "Cached prefixes on the host"),
         drawMapping(host.mapping, "Mapping on the host"),
       ),
   ];
+  const blamesHost = finding.frames.at(-1).tiers[1]?.pools.some((p) => p.cards.some((c) => c.marked));
+  return blamesHost ? tiers.reverse() : tiers;
 }
 
 function drawLegend() {

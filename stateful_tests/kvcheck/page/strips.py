@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvcheck.page import limits
-from kvcheck.page.limits import Json, clipped, first_of
+from kvcheck.page.limits import Json, clipped, first_of, in_focus
 from kvcheck.page.marks import Marks
 from kvcheck.page.moment import Moment, RowUse, Tier
 from kvoracle.cache.snapshot import CachedPage
@@ -33,7 +33,9 @@ def _draw_row(name: str, row: RowUse, before: RowUse, marks: Marks) -> Json:
     marked = sorted(index for marked_row, index in marks.pieces if marked_row == name)
     edges = {0, *row.watermarks.values()}
     at_edges = [i for i, piece in enumerate(pieces) if edges & {piece.start, piece.stop}]
-    shown = first_of(limits.CELLS, marked, at_edges, reversed(range(len(pieces))))
+    rest = range(len(pieces)) if len(pieces) <= limits.CELLS else ()
+    changed = (i for i, piece in enumerate(pieces) if before.pieces and piece not in earlier)
+    shown = first_of(limits.CELLS, marked, at_edges, changed, rest)
 
     items: list[tuple[int, Json]] = []
     for position in sorted(set(row.watermarks.values())):
@@ -71,7 +73,7 @@ def draw_prefixes(tier: Tier, before: Tier, marks: Marks) -> Json:
         if earlier.get(page.prefix) != (tier.page_of(page), page[2:5])
     )
     marked = [index for index, page in enumerate(pages) if page.prefix in marks.prefixes]
-    shown = first_of(limits.PAGES, marked, changed, range(len(pages)))
+    shown = in_focus(range(len(pages)), marked, changed)
     branches: list[Json] = []
     previous = None
     for index in sorted(shown):
