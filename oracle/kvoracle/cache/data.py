@@ -82,12 +82,14 @@ class Data:
             position = self._state.end_of(key) - size + index % size
             return f"cached position {position}", key[: position + 1]
 
+        absent, own_peers = [0] * size, self._state.is_host and self._state.one_tree
         self._read(
-            [slot for page in pages for slot in page.slots],
+            [slot for page in pages for slot in page.slots or absent],
             np.concatenate([tags[page.prefix] for page in pages]),
-            True,
+            not own_peers or np.repeat([bool(page.slots) for page in pages], size),
             np.repeat([bool(page.live) for page in pages], size),
             subject,
+            np.ravel([page.peers or absent for page in pages]) if own_peers else None,
         )
 
     def _read(
@@ -97,12 +99,13 @@ class Data:
         in_full: NDArray[np.bool_] | bool,
         in_swa: NDArray[np.bool_],
         subject: Callable[[int], tuple[str, bytes]],
+        peers: NDArray[np.int64] | None = None,
     ) -> None:
         # Stale entries, which are not read, may name anything.
         places = np.array(slots, np.int64) % len(self._full)
         reads = [("", self._full[places], in_full)]
         if self._state.geometry.hybrid:
-            peers = self._state.pools.mapping[places]
+            peers = self._state.pools.mapping[places] if peers is None else peers
             if len(missing := (in_swa & (peers == 0)).nonzero()[0]):
                 raise properties.DataMissing((subject(i)[0], "a peer", "none") for i in missing)
             reads.append(("the peer of ", self._swa[peers], in_swa))

@@ -40,20 +40,20 @@ class CacheOracle(CacheState):
         # Those that insert, each with where its own pages began.
         self._inserters: list[tuple[Request, int]] = []
         if self._host_tier:
-            waste += self._host_tier.begin(command, after)
+            self._host_tier.begin(command, after)
 
         written = {} if refused else self._apply(command, after, waste)
         self._adopt_rows(command, refused, written, after)
         self.table = prefixes.read_table(self, after)
         judge_ownership(self, after)
-        prefixes.judge_locks(self, command, before)
+        prefixes.judge_locks(self, command, before, bool(self._host_tier and self._host_tier.ended))
         self._judge_data(command, written, result)
         prefixes.judge_sizes(self, after)
         if isinstance(command, c.Evict | c.Flush):
             prefixes.judge_eviction(self, command, before)
         judge_answers(self, command, after.answers, written, before)
         if self._host_tier:
-            self._host_tier.judge(command, after)
+            waste += self._host_tier.judge(command, after)
         for inserter in self._inserters if self.caches_prefixes else ():
             waste += self._insert_waste(*inserter)
         return waste
@@ -141,7 +141,8 @@ class CacheOracle(CacheState):
         if match > longest or not self.is_valid_match(tokens, match):
             raise properties.MatchInvalid(row)
         request.row = request.row._replace(committed=match, protected=match)
-        cached = sum(key in self.table for key in self.path(tokens, self.end_of(tokens) - 1))
+        tree = self.host if self.host and self.one_tree else self
+        cached = sum(map(tree.holds, self.path(tokens, self.end_of(tokens) - 1)))
         request.branch = cached * self.page_size if cached * self.page_size > match else 0
         return [properties.MatchShort(row)] if match < longest else []
 

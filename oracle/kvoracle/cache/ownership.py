@@ -33,13 +33,18 @@ def judge_ownership(state: CacheState, after: CacheSnapshot) -> None:
         pools.check_mapping_size(actual)
         pools.mapping[:-1] = 0
     for claim in _claims(state, after):
-        first, count = claim.slots[0], len(claim.slots)
-        if list(claim.slots) != list(range(first // size * size, first // size * size + count)):
-            raise properties.AllocLayout([(claim, "one page, in order", list(claim.slots))])
+        slots = claim.slots or claim.peers or ()
+        first, count = slots[0], len(slots)
+        if list(slots) != list(range(first // size * size, first // size * size + count)):
+            raise properties.AllocLayout([(claim, "one page, in order", list(slots))])
+        if not claim.slots:
+            _own(pools.swa, swa_owners, first // size, claim)
+            continue
         _own(pools.full, full_owners, first // size, claim)
         # Caching a stale slot is one fault whether or not anyone has taken it since, and under
         # one name it can be shrunk to the case where no one has.
-        if isinstance(claim.owner, bytes) and pools.full.state[first // size] == FREE:
+        was_free = pools.full.state[first // size] == FREE
+        if was_free and isinstance(claim.owner, bytes) and not state.one_tree:
             subject = f"{pools.full.label} page {first // size}"
             raise properties.PageOwnedTwice([(subject, "free", claim)])
         if hybrid and claim.live:
@@ -58,7 +63,13 @@ def judge_ownership(state: CacheState, after: CacheSnapshot) -> None:
             ):
                 for start in range(0, len(slots), size):
                     claim = Claim((f"copy {name}", start), slots[start : start + size], live=False)
-                    _own(pool, owners, slots[start] // size, claim)
+                    page = slots[start] // size
+                    if state.one_tree:  # The copy stands in for the prefix that has the page.
+                        if page not in owners:
+                            raise properties.DataLost([(claim, "cached", "not cached")])
+                        if isinstance(owners[page].owner, bytes):
+                            del owners[page]
+                    _own(pool, owners, page, claim)
 
     for pool, owners in [(pools.full, full_owners), (pools.swa, swa_owners)][: 1 + hybrid]:
         pool.put_all(HELD, PENDING if state.in_group else FREE)

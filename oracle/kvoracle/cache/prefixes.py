@@ -7,19 +7,22 @@ from kvoracle.cache.state import CacheState, SwaLock, describe
 from kvoracle.commands import Command
 
 Table = dict[bytes, CachedPage]
-_UNLOCKING = (
-    c.Ending | c.Checkpoint | c.UnlockSwa | c.Preallocate | c.AbortTurn | c.Retire | c.Acknowledge
-)
+_UNLOCKING = c.Ending | c.Checkpoint | c.UnlockSwa | c.Preallocate | c.AbortTurn | c.Retire
 
 
 def read_table(state: CacheState, after: CacheSnapshot) -> Table:
     size, table = state.page_size, {page.prefix: page for page in after.pages}
     for page in after.pages:
         key, end = page.prefix, state.end_of(page.prefix)
+        whole = len(page.slots) == size or (not page.slots and key in state.shared)
         for holds, expected, actual in (
             (table[key] is page, "once", "twice"),
-            (end % size == 0 and len(page.slots) == size, "a whole page", "part of one"),
-            (end == size or key[:-size] in table, "the page before it", "a gap"),
+            (end % size == 0 and whole, "a whole page", "part of one"),
+            (
+                end == size or key[:-size] in table or key[:-size] in state.shared,
+                "the page before it",
+                "a gap",
+            ),
             (page.live or state.geometry.hybrid, "live", "a tombstone with one pool"),
         ):
             if not holds:
@@ -27,7 +30,7 @@ def read_table(state: CacheState, after: CacheSnapshot) -> Table:
     return table
 
 
-def judge_locks(state: CacheState, command: Command, before: Table) -> None:
+def judge_locks(state: CacheState, command: Command, before: Table, copy_ended: bool) -> None:
     """Recompute the locks from their holders. How far past a window one reaches is policy."""
     table, window = state.table, state.geometry.window
     paths: set[bytes] = set()
@@ -43,18 +46,18 @@ def judge_locks(state: CacheState, command: Command, before: Table) -> None:
 
     may_hold_full = set(paths)
     for copy in state.copies.values():
-        may_hold_full.update(path := state.path(copy.prefix, state.end_of(copy.prefix)))
+        path = [key for prefix in copy.prefixes for key in state.path(prefix, state.end_of(prefix))]
+        may_hold_full.update(path)
         may_hold_swa.update(path)
         if copy.to_host != state.is_host:  # It reads this tier.
             full, swa = map(set, copy.source)
-            read = [table[key] for key in path if key in table]
-            paths.update(page.prefix for page in read if page.slots[0] in full)
-            windows.update(p.prefix for p in read if swa and state.pools.mapping[p.slots[0]] in swa)
+            paths.update(key for key, page in table.items() if full.intersection(page.slots))
+            windows.update(key for key, p in table.items() if swa and state.peers_of(p)[0] in swa)
 
-    unlocks = isinstance(command, _UNLOCKING)
+    unlocks = copy_ended or isinstance(command, _UNLOCKING)
     for key, old in before.items():
         new = table.get(key)
-        if old.full_locked and key in paths and (new is None or new.slots[0] != old.slots[0]):
+        if old.full_locked and key in paths and (new is None or new.slots[:1] != old.slots[:1]):
             raise properties.EvictedLocked([(f"cached {describe(key)}", "kept", "freed")])
         if (
             old.live
@@ -107,7 +110,9 @@ def judge_eviction(
     size, table = state.page_size, state.table
     everything = len(before) * size
     demands = (everything, 0) if isinstance(command, c.Flush) else (command.full, command.swa)
-    freed_full = len(before) - len(table)
+    freed_full = sum(bool(p.slots) for p in before.values()) - sum(
+        bool(p.slots) for p in table.values()
+    )
     freed_swa = sum(page.live for page in before.values()) - sum(p.live for p in table.values())
     for pool, demand, freed, left in zip(
         ("full", "SWA"), demands, (freed_full, freed_swa), state.evictable(), strict=True

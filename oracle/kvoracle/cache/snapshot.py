@@ -28,9 +28,10 @@ class Row(NamedTuple):
 
 class Copy(NamedTuple):
     to_host: bool
-    prefix: bytes  # What the target tier will have.
+    prefixes: tuple[bytes, ...]  # What the target tier will have.
     source: tuple[list[int], list[int]]  # Full slots, and SWA slots.
     target: tuple[list[int], list[int]]
+    arrived: bool = False  # All later work is ordered behind it, though it is not acknowledged.
 
 
 class Answers(NamedTuple):
@@ -54,3 +55,9 @@ class CacheSnapshot(NamedTuple):
     answers: Answers = Answers()
     host: "CacheSnapshot | None" = None  # It has no rows.
     copies: Mapping[str, Copy] = {}
+    # The rest are a host's. With one tree for both tiers, a cache starts and ends copies in any
+    # command, and caches their pages from the start. It copies whole nodes, may evict for a copy
+    # that it then refuses, and drops what a write-back has no room for. The host need not have what
+    # the device has (a page there may be peers with no slots), and need not give that up.
+    one_tree: bool = False
+    awaited: Sequence[Copy] = ()  # Those that began and ended within the last command, in order.

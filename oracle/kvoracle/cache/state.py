@@ -1,5 +1,6 @@
 """What is true of a cache between two commands, and the questions it answers."""
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -50,6 +51,8 @@ class CacheState:
         self.is_host = is_host
         self.host = CacheState(geometry.host, is_host=True) if geometry.host_pages else None
         self.copies: dict[str, Copy] = {}
+        self.one_tree = False
+        self.shared: dict[bytes, CachedPage] = {}  # For the host of one tree, the device's table.
 
     @property
     def in_group(self) -> bool:
@@ -71,6 +74,20 @@ class CacheState:
     def is_live(self, key: bytes) -> bool:
         return key in self.table and self.table[key].live
 
+    def is_idle_leaf(self, key: bytes) -> bool:
+        is_parent = any(other[: -self.page_size] == key for other in self.table)
+        return key in self.table and not self.table[key].full_locked and not is_parent
+
+    def holds(self, key: bytes) -> bool:
+        """Its full slots."""
+        return key in self.shared or (key in self.table and bool(self.table[key].slots))
+
+    def has_peers(self, key: bytes) -> bool:
+        return self.is_live(key) or (key in self.shared and self.shared[key].live)
+
+    def peers_of(self, page: CachedPage) -> Sequence[int]:
+        return page.peers or self.pools.mapping[list(page.slots)].tolist()
+
     def first_query_in_flight(self, name: str) -> int | None:
         return next((step[name] for step in self.flights if name in step), None)
 
@@ -81,23 +98,26 @@ class CacheState:
 
     def is_valid_match(self, tokens: bytes, length: int) -> bool:
         """All of it is cached, and its last window is live."""
-        if length % self.page_size or any(k not in self.table for k in self.path(tokens, length)):
+        if length % self.page_size or not all(map(self.holds, self.path(tokens, length))):
             return False
-        return all(map(self.is_live, self.window_keys(tokens, length)))
+        return all(map(self.has_peers, self.window_keys(tokens, length)))
 
     def longest_match(self, tokens: bytes, spare: bool = True) -> int:
         """A prompt's last token is always computed, for its logits, and so is to `spare`."""
         lengths = range(0, max(0, self.end_of(tokens) - spare) + 1, self.page_size)
         return next(length for length in reversed(lengths) if self.is_valid_match(tokens, length))
 
-    def has_room_for(self, tokens: bytes, length: int) -> bool:
+    def has_room_for(self, tokens: bytes, length: int, source: "CacheState") -> bool:
         """For a copy that makes this a valid match, by evicting anything else that is unlocked."""
         path = set(self.path(tokens, length))
-        others = [page for key, page in self.table.items() if key not in path]
-        full = self.pools.full.free_count() + sum(not page.full_locked for page in others)
-        swa = self.pools.swa.free_count() + sum(p.live and not p.swa_locked for p in others)
-        peerless = sum(not self.is_live(key) for key in self.window_keys(tokens, length))
-        return len(path - self.table.keys()) <= full and peerless <= swa
+        window = self.window_keys(tokens, length)
+        copied = filter(source.is_live, path) if window and self.one_tree else window
+        absent = sum(key not in self.table or not self.table[key].slots for key in path)
+        full, swa = self.evictable(sparing=path)
+        return (
+            absent <= self.pools.full.free_count() + full
+            and sum(not self.is_live(key) for key in copied) <= self.pools.swa.free_count() + swa
+        )
 
     def lengths_after(self, command: Command) -> dict[str, int]:
         """How far an allocation must take each of its requests."""
@@ -122,9 +142,11 @@ class CacheState:
         held = {name: len(self.requests[name].row.slots) for name in after}
         return sum(max(0, pages_for(after[name]) - pages_for(held[name])) for name in after)
 
-    def evictable(self) -> tuple[int, int]:
+    def evictable(self, sparing: Container[bytes] = ()) -> tuple[int, int]:
         """Unlocked cached pages, of the full pool and of the SWA pool."""
-        pages = self.table.values()
+        pages = [
+            p for key, p in self.table.items() if key not in sparing and key not in self.shared
+        ]
         return sum(not p.full_locked for p in pages), sum(
             p.live and not p.swa_locked for p in pages
         )

@@ -14,13 +14,14 @@ _host, _bigram, _overlap, _streaming = (partial(ALL.define, feature=feature) for
 
 REPAIRS = _host("a load-back of peers for slots that never left", c.BackUp, c.Evict, c.LoadBack)
 DROPS_BACKED_PEERS = _host("an eviction of peers that the host has", c.BackUp, c.Evict)
-LOAD_EVICTS = _host("a load-back that must evict", c.WriteBack, c.LoadBack)
-LOAD_FAILS = _host("a load-back with no room", c.WriteBack, c.LoadBack, c.Decode)
+LOAD_EVICTS = _host("a load-back that must evict", c.BackUp, c.Finish, c.LoadBack)
+LOAD_FAILS = _host("a load-back with no room", c.BackUp, c.Prefill, c.LoadBack)
 HOST_FULL = _host("a backup with no room on the host", c.BackUp, c.Finish)
 STRADDLES = _host("a backup below a tombstone", c.BackUp, c.Checkpoint)
 OVERTAKEN = _host("a copy that lands on pages cached meanwhile", c.LoadBack, c.BackUp, c.Finish)
 ABORT_IN_COPY = _host("an abort during a copy of its prefix", c.BackUp, c.Abort, c.Retract)
 EVICT_IN_COPY = _host("an eviction during a copy", c.Evict, c.EvictHost, c.BackUp)
+FLUSHES_HOST = _host("a flush with pages on the host", c.BackUp, c.Finish, c.Flush)
 
 KEY_A_PAGE_SHORT = _bigram("an insert whose key ends a page before its row", c.Checkpoint)
 NEXT_TOKEN_DIFFERS = _bigram("a match cut short by the token after a page", c.Finish, c.Admit)
@@ -57,7 +58,7 @@ def reached(state: CacheState, command: Command) -> Iterator[str]:
 def _with_a_host(device: CacheState, host: CacheState, command: Command) -> Iterator[str]:
     if isinstance(command, c.BackUp):
         length = device.longest_match(tokens := c.spell(command.tokens), spare=False)
-        if not host.has_room_for(tokens, length):
+        if not host.has_room_for(tokens, length, device):
             yield HOST_FULL
         elif not all(map(device.is_live, device.path(tokens, length))):
             yield STRADDLES
@@ -65,7 +66,7 @@ def _with_a_host(device: CacheState, host: CacheState, command: Command) -> Iter
         length = host.longest_match(tokens := c.spell(command.tokens))
         if length <= device.longest_match(tokens):
             return
-        if not device.has_room_for(tokens, length):
+        if not device.has_room_for(tokens, length, host):
             yield LOAD_FAILS
             return
         if any(
@@ -73,13 +74,15 @@ def _with_a_host(device: CacheState, host: CacheState, command: Command) -> Iter
         ):
             yield REPAIRS
         missing = sum(key not in device.table for key in device.path(tokens, length))
-        if missing > device.pools.full.free_count():
+        peerless = sum(not device.is_live(key) for key in device.window_keys(tokens, length))
+        if missing > device.pools.full.free_count() or peerless > device.pools.swa.free_count():
             yield LOAD_EVICTS
-    elif isinstance(command, c.Acknowledge):
+    elif isinstance(command, c.Acknowledge) and not device.one_tree:
         copy = device.copies[command.copy]
-        end, written = device.end_of(copy.prefix), len(copy.target[0])
+        (prefix,) = copy.prefixes
+        end, written = device.end_of(prefix), len(copy.target[0])
         table = (host if copy.to_host else device).table
-        if any(key in table for key in device.path(copy.prefix, end, end - written)):
+        if any(key in table for key in device.path(prefix, end, end - written)):
             yield OVERTAKEN
     elif isinstance(command, c.Evict | c.EvictHost) and device.copies:
         yield EVICT_IN_COPY
@@ -88,11 +91,13 @@ def _with_a_host(device: CacheState, host: CacheState, command: Command) -> Iter
             p.live and not p.swa_locked and host.is_live(key) for key, p in device.table.items()
         ):
             yield DROPS_BACKED_PEERS
+    elif isinstance(command, c.Flush) and host.table:
+        yield FLUSHES_HOST
     elif isinstance(command, c.Abort | c.Retract):
         request = device.requests[command.request]
         first = request.tokens[: device.page_size]
         if request.row.protected and any(
-            x.prefix.startswith(first) for x in device.copies.values()
+            prefix.startswith(first) for x in device.copies.values() for prefix in x.prefixes
         ):
             yield ABORT_IN_COPY
 

@@ -41,6 +41,13 @@ class FeatureMoves:
         yield from [c.Retire()] * len(self._state.flights)
         yield from map(c.Acknowledge, list(self._state.copies))
 
+    def crowding_prompt(self, picks: Picks) -> tuple[c.Tokens, ...]:
+        """It pushes out what is cached, and then stands in the way of a load-back."""
+        state = self._state
+        pools = state.pools.full, state.pools.swa
+        room = min(p.free_count() + n for p, n in zip(pools, state.evictable(), strict=True))
+        return (c.Tokens(picks.between(1, 3), max(1, (room - picks.below(2)) * state.page_size)),)
+
     def _resume(self, picks: Picks) -> Command | None:
         name = self._request(lambda request: not request.prompt_left, picks)
         return c.Resume(name, c.stretches(self._new_tokens(picks))) if name else None
@@ -80,6 +87,8 @@ class FeatureMoves:
         keys = sorted(key for key in source.table if anything or not target.is_live(key))
         if picks.one_in(2):  # Where it has the full pages, and lacks only the peers.
             keys = [key for key in keys if key in target.table] or keys
+        elif picks.one_in(2):  # Where it needs the most room.
+            keys = sorted(keys, key=len)[-1:]
         return picks.one_of(keys) if keys and self._may_copy() else None
 
     def _may_copy(self) -> bool:

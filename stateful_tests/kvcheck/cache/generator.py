@@ -83,7 +83,7 @@ class CacheGenerator(Generator):
             (c.Retract, 1, self._retract),
             (c.UnlockSwa, 8, self._unlock_swa),
             (c.Evict, 4, self._evict),
-            (c.Flush, 1, lambda picks: c.Flush() if self._state.table else None),
+            (c.Flush, 1, self._flush),
             (BeginGroup, 1, lambda picks: BeginGroup() if self._state.requests else None),
             (EndGroup, 4, lambda picks: EndGroup()),
         ]
@@ -98,6 +98,9 @@ class CacheGenerator(Generator):
             # Whichever of these the request's state allows.
             yield from (c.Finish(name), c.Checkpoint(name), c.Abort(name))
         yield EndGroup()
+        yield from self._features.wind_down()  # An insert may have started a copy.
+        if state.host and state.host.table and self._names_used % 2:  # Half of the time.
+            yield c.Flush()
         if state.table:
             yield c.Evict(full=len(state.table) * state.page_size)
         if state.host and state.host.table:
@@ -107,6 +110,8 @@ class CacheGenerator(Generator):
         state = self._state
         if len(state.requests) >= picks.one_of(_CROWDS) * state.geometry.row_count / 6:
             return None
+        if state.host and state.host.table and picks.one_in(4):
+            return kind(self._new_name(), self._features.crowding_prompt(picks))
         known = [request.tokens for request in state.requests.values()]
         known += heapq.nsmallest(4, state.table, key=lambda key: (-len(key), key))
         known += heapq.nlargest(2, state.host.table) if state.host else ()
@@ -184,6 +189,10 @@ class CacheGenerator(Generator):
             return c.Evict(full)
         # Mostly the SWA pool alone, which is what makes tombstones.
         return picks.one_of((c.Evict(0, swa), c.Evict(0, 1), c.Evict(full), c.Evict(full, swa)))
+
+    def _flush(self, picks: Picks) -> Command | None:
+        state = self._state
+        return c.Flush() if state.table or (state.host and state.host.table) else None
 
     def _on_any(self, kind: Callable[[str], Command]) -> Proposer:
         def propose(picks: Picks) -> Command | None:

@@ -79,7 +79,7 @@ class CacheScope(Scope):
             frozenset((name, _shape(request)) for name, request in state.requests.items()),
             frozenset((name, r.tokens, r.shield) for name, r in state.retracted.items()),
             tuple(frozenset(step.items()) for step in state.flights),
-            tuple((x.to_host, x.prefix, *map(len, x.target)) for x in state.copies.values()),
+            tuple((x.to_host, x.prefixes, *map(len, x.target)) for x in state.copies.values()),
             *(_tier(tier) for tier in (state, state.host) if tier),
         )
 

@@ -115,7 +115,7 @@ def draw_copies(moment: Moment) -> list[Json]:
         {
             "name": clipped(name, _LABEL_LENGTH),
             "direction": "to the host" if copy.to_host else "to the device",
-            "prefix": clipped(describe(copy.prefix), _LABEL_LENGTH),
+            "prefix": clipped("; ".join(map(describe, copy.prefixes)), _LABEL_LENGTH),
             "source": pages(copy.source),
             "target": pages(copy.target),
         }

@@ -30,6 +30,21 @@ FAULTS = [
         Edit("cache.host:HostTier.write_back", "elif self._host", "elif 1 or self._host"),
     ),
     fault(
+        "host-write-back-does-nothing",
+        kinds.PROGRESS,
+        Edit("cache.host:HostTier.write_back", "if not tree.full", "if 1 or not tree.full"),
+    ),
+    fault(
+        "host-write-back-never-demotes",
+        kinds.PROGRESS,
+        Edit("cache.host:HostTier.write_back", "copy._demotes_from = start", "pass"),
+    ),
+    fault(
+        "host-outlives-a-flush",
+        kinds.ACCOUNTS,
+        Edit("cache.radix:RadixCache.flush", "if self._host:", "if False:"),
+    ),
+    fault(
         "host-failed-copy-keeps-its-full-pages",
         kinds.REFUSAL,
         Edit(

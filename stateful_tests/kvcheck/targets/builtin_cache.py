@@ -163,7 +163,7 @@ class BuiltinCache(CacheEngine):
         copies = {
             name: snapshot.Copy(
                 copy.to_host,
-                bytes(copy.tokens),
+                (bytes(copy.tokens),),
                 (copy.full_source.tolist(), copy.swa_source.tolist()),
                 (copy.full_target.tolist(), copy.swa_target.tolist()),
             )

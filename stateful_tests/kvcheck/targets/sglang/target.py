@@ -34,6 +34,7 @@ class SGLang(Target):
             "cache": (catalog.UNIFIED, catalog.RADIX, catalog.CHUNK),
             "allocator": (OWN, KVPOOL),
             "core": catalog.cores(self._release),
+            "write_policy": catalog.WRITE_POLICIES,
         }
 
     def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
@@ -72,8 +73,10 @@ class SGLang(Target):
         return {"need_sort": BOOLEAN, "kernels": kernels}
 
     def features(self, configuration: Configuration) -> tuple[Feature, ...]:
-        has_tree = dict(configuration.options)["cache"] != catalog.CHUNK
-        return (Feature.BIGRAM,) if has_tree else ()
+        options = dict(configuration.options)
+        if self._caches.has_host_tier(options):
+            return Feature.HOST, Feature.BIGRAM
+        return () if options["cache"] == catalog.CHUNK else (Feature.BIGRAM,)
 
     def step_cost(self, configuration: Configuration) -> float:
         options = dict(configuration.options)

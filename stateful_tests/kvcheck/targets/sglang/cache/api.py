@@ -96,6 +96,11 @@ class Api:
             receipt = self._unlock_params(swa_uuid_for_lock=req.swa_uuid_for_lock)
             tree.dec_lock_ref(req.last_node, receipt)
 
+    def load_back(self, tree: Any, req: Any) -> None:
+        params = self.find("InitLoadBackParams", "srt.mem_cache.base_prefix_cache")
+        match = {"best_match_node": req.best_match_node, "host_hit_length": req.host_hit_length}
+        tree.init_load_back(params(**match, req=req))
+
     def checkpoint(self, tree: Any, req: Any, *, is_last_chunk: bool) -> None:
         name = spelling(self._common, "checkpoint_kv_cache", "maybe_cache_unfinished_req")
         if name == "checkpoint_kv_cache":

@@ -12,6 +12,10 @@ CHUNK = "chunk"  # What --disable-radix-cache selects.
 PYTHON = "python"
 RUST = "rust"
 
+WRITE_THROUGH = "write_through"
+WRITE_BACK = "write_back"
+WRITE_POLICIES = (WRITE_THROUGH, "write_through_selective", WRITE_BACK)
+
 
 class Member(NamedTuple):
     module: str

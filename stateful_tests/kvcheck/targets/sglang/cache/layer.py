@@ -1,12 +1,13 @@
 """The cache layer of one release: what can be chosen, and what was really run."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from kvcheck.configuration import Setup
 from kvcheck.sync import SyncWatch
 from kvcheck.targets.sglang.allocators import OWN, Allocators
-from kvcheck.targets.sglang.cache import catalog
+from kvcheck.targets.sglang.cache import catalog, host
 from kvcheck.targets.sglang.cache.blame import blamed
 from kvcheck.targets.sglang.cache.engine import SGLangCache
 from kvcheck.targets.sglang.cache.scene import Scene, core_of
@@ -30,6 +31,7 @@ class CacheLayer:
         self._served: dict[Variant, str] = {}
         self._built: set[str] = set()
         self._cores: set[str] = set()
+        self._write_policies: set[str] = set()
 
     @cached_property
     def scene(self) -> Scene:
@@ -54,17 +56,31 @@ class CacheLayer:
 
     def build(self, setup: Setup) -> SGLangCache:
         geometry, options = setup.geometry, dict(setup.options)
+        write_policy = options.get("write_policy", catalog.WRITE_THROUGH)
         tree = self.scene.build(
             geometry,
             options["cache"],
-            options.get("core"),
+            options.get("core", catalog.PYTHON if geometry.host_pages else None),
             need_sort=options.get("need_sort") == "true",
             kernels=options.get("kernels"),
             allocator_kind=options.get("allocator", OWN),
+            write_policy=write_policy,
         )
         self._built.add(type(tree).__name__ + (" (disabled)" if _is_disabled_tree(tree) else ""))
         self._cores.update(filter(None, [core_of(tree)]))
-        return SGLangCache(self.scene, geometry, tree)
+        if not geometry.host_pages:
+            return SGLangCache(self.scene, geometry, tree)
+        self._write_policies.add(write_policy)
+        return host.SGLangHostCache(self.scene, geometry, tree)
+
+    def has_host_tier(self, options: Mapping[str, str]) -> bool:
+        """The Rust core shows no host slots or locks, and our streams are not a GPU's."""
+        return (
+            options["cache"] == catalog.UNIFIED
+            and options.get("core") != catalog.RUST
+            and options.get("allocator", OWN) == OWN
+            and self._device == "cpu"
+        )
 
     def details(self) -> dict[str, Any]:
         if reason := catalog.why_too_old(self._release):
@@ -74,7 +90,11 @@ class CacheLayer:
         imitated = list(IMITATED)
         if catalog.RUST in self._cores:
             imitated.append("the Rust core's keys, read as the tokens last written to its slots")
-        return {"caches": sorted(self._built), "core": sorted(self._cores), "imitated": imitated}
+        details = {"caches": sorted(self._built), "core": sorted(self._cores), "imitated": imitated}
+        if self._write_policies:
+            imitated += host.IMITATED
+            details["write_policy"] = sorted(self._write_policies)
+        return details
 
 
 def _is_disabled_tree(tree: Any) -> bool:

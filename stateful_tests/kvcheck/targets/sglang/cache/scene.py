@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 from kvcheck.errors import CheckError
@@ -11,6 +12,7 @@ from kvcheck.targets.sglang.allocators import OWN, Allocators
 from kvcheck.targets.sglang.cache import catalog, native
 from kvcheck.targets.sglang.cache.api import Api, if_taken, parameter
 from kvcheck.targets.sglang.cache.blame import Imitation
+from kvcheck.targets.sglang.cache.host_pools import HostPools
 from kvcheck.targets.sglang.loader import Release
 from kvoracle import Geometry, Variant
 
@@ -21,6 +23,7 @@ _SERVER_ARGUMENTS = {
     "chunked_prefill_size": 8192,
     "page_size": 1,
 }
+_WORKER = Imitation("model worker", register_hicache_layer_transfer_counter=lambda counter: None)
 _REGISTRY = "srt.mem_cache.registry"
 _RUST_EXTENSION = "srt.mem_cache.rust_tree_core.extension"
 
@@ -54,6 +57,11 @@ class Scene:
                 with suppress(Exception):  # Where it cannot load, SGLang will find that too.
                     native.emulate_device(release.module(_RUST_EXTENSION).bindings)
 
+    @cached_property
+    def _host_pools(self) -> HostPools:
+        with suspended():
+            return HostPools(self._release, self.api)
+
     def build(
         self,
         geometry: Geometry,
@@ -63,12 +71,19 @@ class Scene:
         need_sort: bool = False,
         kernels: str | None = None,
         allocator_kind: str = OWN,
+        write_policy: str = catalog.WRITE_THROUGH,
     ) -> Any:
         """A cache on "cuda", with its allocator and rows. None means what a server would choose."""
         size = geometry.page_size
         self._settings.close()
         self.override("schedule", page_size=size)
         self.override("memory", disable_radix_cache=cache == catalog.CHUNK)
+        kv_pool = None
+        if geometry.host_pages:
+            self.override(
+                "memory", enable_hierarchical_cache=True, hicache_write_policy=write_policy
+            )
+            kv_pool = self._host_pools.device_pool(geometry, self._allocators.placement)
         allocator = self._allocators.build(
             geometry.variant,
             size=geometry.pages * size,
@@ -77,6 +92,7 @@ class Scene:
             need_sort=need_sort,
             kernels=kernels or self._allocators.kernel_modes[0],
             allocator=allocator_kind,
+            kv_pool=kv_pool,
         )
         width = {parameter(self._rows, "row_width", "max_context_len"): geometry.row_length}
         rows = self._rows(
@@ -100,7 +116,8 @@ class Scene:
         if cache == catalog.RADIX:
             member = catalog.RADIX_CLASSES[geometry.variant]
             return self.api.find(member.name, member.module)(params)
-        with self._choosing(cache, core):
+        host_pools = self._host_pools.supplied(geometry) if geometry.host_pages else nullcontext()
+        with self._choosing(cache, core), host_pools:
             tree = self._factory(self._context_for(geometry, params))
         if cache == catalog.UNIFIED and not isinstance(tree, self._unified):
             raise CheckError(f"SGLang built {type(tree).__name__}, not UnifiedRadixCache")
@@ -122,9 +139,9 @@ class Scene:
             params=params,
             is_hybrid_swa=geometry.variant is not Variant.SINGLE,
             is_hybrid_ssm=False,
-            enable_hierarchical_cache=False,
+            enable_hierarchical_cache=geometry.host_pages > 0,
             disable_radix_cache=params.disable,
-            tp_worker=Imitation("model worker"),
+            tp_worker=_WORKER,
             model_config=self.api.model_config,
             tp_size=1,
             tp_rank=0,

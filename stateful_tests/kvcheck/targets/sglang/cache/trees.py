@@ -6,6 +6,7 @@ from typing import Any
 from kvcheck.cache.engine import pages_of_node
 from kvcheck.errors import CheckError
 from kvcheck.targets.sglang.cache.api import spelling
+from kvcheck.targets.sglang.cache.host_pools import host_slots
 from kvoracle import Geometry, Variant
 from kvoracle.cache.snapshot import CachedPage
 
@@ -18,6 +19,8 @@ def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
     def of_unified(node: Any, prefix: bytes) -> Iterator[CachedPage]:
         # The full pool's component comes first, and with one pool it stands for both.
         full, swa = (node.component_data[tree.tree_components[side]] for side in (0, -1))
+        if full.value is None:  # It is on the host alone.
+            return iter(())
         live = swa.value is not None
         return pages_of_node(
             prefix,
@@ -50,14 +53,45 @@ def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
         "lock_ref": of_one_pool,
     }
     read = readers[spelling(tree.root_node, *readers)]
-    pages: list[CachedPage] = []
+    return [page for node, prefix in _nodes(tree) for page in read(node, prefix)]
+
+
+def host_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
+    """Of a unified tree with the Python core."""
+    size, pages = geometry.page_size, []
+    held: set[Any] = set()
+    for node, prefix in reversed(list(_nodes(tree))):
+        full, swa = (node.component_data[tree.tree_components[side]] for side in (0, -1))
+        # Under write-through the host evicts only leaves, so a lock keeps all above it.
+        if full.host_lock_ref or node in held:
+            held |= {node} if tree.is_write_back else {node, node.parent}
+        locked = node in held or getattr(node, "load_back_pending_id", None) is not None
+        slots = host_slots(full.host_value, size)
+        peers = host_slots(swa.host_value, size) if geometry.hybrid else []
+        swa_locked = swa.host_lock_ref > 0 if geometry.hybrid else locked
+        length = max(len(slots), len(peers))
+        for first in range(0, length, size):
+            key, part = prefix[: len(prefix) - length + first + size], slice(first, first + size)
+            live = bool(peers) or not geometry.hybrid
+            pages.append(
+                CachedPage(key, slots[part], live, locked, swa_locked, peers[part] or None)
+            )
+    return pages
+
+
+def prefix_of(node: Any) -> bytes:
+    above = prefix_of(node.parent) if node.parent.parent else b""
+    return above + _tokens_of(list(node.key), is_first=not above)
+
+
+def _nodes(tree: Any) -> Iterator[tuple[Any, bytes]]:
+    """Each with its prefix, and before its children."""
     stack = [(child, b"") for child in tree.root_node.children.values()]
     while stack:
         node, above = stack.pop()
         prefix = above + _tokens_of(list(node.key), is_first=not above)
-        pages += read(node, prefix)
+        yield node, prefix
         stack += [(child, prefix) for child in node.children.values()]
-    return pages
 
 
 def _tokens_of(key: list[Any], is_first: bool) -> bytes:
