@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +13,9 @@ from pathlib import Path
 import pytest
 
 from kvcheck.errors import CheckError
+from kvcheck.targets import source
 from kvcheck.targets.sglang.source import UNKNOWN_VERSION, Source, locate
+from kvcheck.targets.wheels import Project
 
 
 @pytest.fixture(autouse=True)
@@ -38,15 +41,22 @@ def make_package(parent: Path) -> Path:
     return parent / "sglang"
 
 
-def make_wheel(folder: Path, version: str, tag: str = "py3-none-any", code: str = "") -> Path:
-    wheel = folder / f"sglang-{version}-{tag}.whl"
-    info = f"sglang-{version}.dist-info"
+def make_wheel(
+    folder: Path,
+    version: str,
+    tag: str = "py3-none-any",
+    code: str = "",
+    project: Project = source.SGLANG,
+) -> Path:
+    name = project.name
+    wheel = folder / f"{name}-{version}-{tag}.whl"
+    info = f"{name}-{version}.dist-info"
     with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr("sglang/__init__.py", "")
-        archive.writestr("sglang/srt/mem_cache/allocator.py", code)
+        archive.writestr(f"{name}/__init__.py", "")
+        archive.writestr(f"{name}/{project.core}/allocator.py", code)
         archive.writestr(
             f"{info}/METADATA",
-            f"Metadata-Version: 2.1\nName: sglang\nVersion: {version}\nRequires-Dist: absent\n",
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nRequires-Dist: absent\n",
         )
         archive.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
     return wheel
@@ -189,6 +199,41 @@ def test_an_interrupt_leaves_nothing(
             locate(str(wheel))
     assert not list(cache.rglob("*.py"))
     assert locate(str(wheel)).version == "1.2"
+
+
+@pytest.mark.parametrize("project", [source.SGLANG, source.FREETOKEN], ids=lambda p: p.name)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
+@pytest.mark.parametrize("during", ["download", "unpacking"])
+def test_an_interrupted_fetch_leaves_no_half_filled_cache(
+    index: Path, cache: Path, project: Project, stop: signal.Signals, during: str
+) -> None:
+    wheel = make_wheel(index, "1.2", code="whole", project=project)
+    script = f"""
+import shutil, signal, sys, zipfile
+sys.path[:0] = {sys.path!r}
+from kvcheck.targets import source, wheels
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def pip(release, folder, options):
+    saved = shutil.copy({str(wheel)!r}, folder)
+    if {during == "download"}:
+        open(saved, "r+b").truncate(100)
+        signal.raise_signal({stop.value})
+
+def extract_one(archive, destination):
+    archive.extract("{project.name}/__init__.py", destination)
+    signal.raise_signal({stop.value})
+
+wheels._run_pip, zipfile.ZipFile.extractall = pip, extract_one
+source.locate(wheels.{project!r}, "{project.name}==1.2")
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == -stop
+    assert not list(cache.rglob("site-packages"))
+    assert bool(list(cache.rglob("*.whl"))) == (stop == signal.SIGKILL)  # In a draft.
+    if stop == signal.SIGKILL:
+        package = source.locate(project, f"{project.name}==1.2").package
+        assert (package / project.core / "allocator.py").read_text() == "whole"
+    assert not list(cache.rglob("draft-*"))
 
 
 def test_an_unusable_cache_says_how_to_move_it(tmp_path: Path, cache: Path) -> None:
