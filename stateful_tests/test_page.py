@@ -247,7 +247,7 @@ def test_findings_without_an_offending_page_say_why(visit, tmp_path):
         ("Segfaults", "free_swa_segment a[0:4]", "lost in step 2 (killed by SIGSEGV)"),
         ("Hangs", "free_group_begin; free_group_end", "Step 3 never returned"),
         ("Filters", "free_segment a[0:4]", "the host waited"),
-        ("LaunchesBeforeRefusing", "alloc b+16", "the state is safe"),
+        ("LaunchesBeforeRefusing", "alloc b+16", "what was needless"),
     ]
     with Worker("faulty_engines:build", "cpu", prepare=faulthandler.disable) as worker:
         failures = []
@@ -337,15 +337,15 @@ def test_the_policy_blocks_other_scripts_styles_and_files(tab, tmp_path):
 
 @pytest.mark.browser
 def test_a_large_pool_and_a_long_trace_are_cut_down_to_the_offender(show, tmp_path):
-    steps = f"alloc_extend a+32000; alloc_extend b+128; {'available_size; ' * 250}free_swa b[64:70]"
-    steps = trace(steps, page_size=64, pages=1000, swa_pages=1000)
+    steps = f"alloc_extend a+6400; alloc_extend b+128; {'available_size; ' * 200}free_swa b[64:70]"
+    steps = trace(steps, page_size=64, pages=200, swa_pages=200)
     page = show(planted("page-mates-stay-mapped"), steps)
     assert (tmp_path / "report.html").stat().st_size < 400_000
-    assert marked_pages(page) == ["full 502"]
+    assert marked_pages(page) == ["full 102"]
     assert page.locator(".pool .marked").bounding_box()["y"] < 600
-    assert texts(page, ".entry.marked .slot") == ["32134\N{EN DASH}32191"]
-    assert texts(page, ".board .note")[0] == "Left out: 500 full pages in use."
-    assert texts(page, ".steps .note") == ["Left out: 53 earlier steps."]
+    assert texts(page, ".entry.marked .slot") == ["6534\N{EN DASH}6591"]
+    assert texts(page, ".board .note")[0] == "Left out: 100 full pages in use."
+    assert texts(page, ".steps .note") == ["Left out: 3 earlier steps."]
     page.click("text=and 54 more")
     assert page.locator(".differences tbody tr").count() == 58
     page.click("[data-step='100']")

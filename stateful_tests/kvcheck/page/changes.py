@@ -79,8 +79,4 @@ def _use(pool: PoolUse, page: int, marks: Marks) -> str:
 
 
 def _cached(tier: Tier) -> dict[bytes, str]:
-    hybrid = tier.geometry.hybrid
-    return {
-        page.prefix: ", ".join([f"page {tier.page_of(page)}", *cached_state(page, hybrid)])
-        for page in tier.cached
-    }
+    return {page.prefix: ", ".join(cached_state(tier, page)) for page in tier.cached}

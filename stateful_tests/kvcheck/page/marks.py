@@ -113,7 +113,8 @@ class _Finder:
                     pages.append(pieces[index].page)
         for key in map(_spelled, _TOKENS.findall(text)):
             self._marks.prefixes.add(key)
-            pages += [self._tier.page_of(page) for page in self._tier.cached if page.prefix == key]
+            for cached in self._tier.cached:
+                pages += self._tier.pages_of(cached) if cached.prefix == key else []
         return pages
 
     def _mark_cached_position(self, position: int, expected: str) -> list[int]:
@@ -124,7 +125,7 @@ class _Finder:
         found = [p for p in self._tier.cached if len(p.prefix) == length]
         found = [page for page in found if page.prefix.startswith(tokens)]
         self._marks.prefixes.update(page.prefix for page in found)
-        return [self._tier.page_of(page) for page in found]
+        return [page for cached in found for page in self._tier.pages_of(cached)]
 
 
 def _spelled(tokens: str) -> bytes:

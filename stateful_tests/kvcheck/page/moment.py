@@ -80,8 +80,9 @@ class Tier:
         in_range = self.geometry.hybrid and 0 <= slot < len(self.mapping)
         return int(self.mapping[slot]) if in_range else 0
 
-    def page_of(self, cached: CachedPage) -> int:
-        return int(cached.slots[0]) // self.geometry.page_size if len(cached.slots) else 0
+    def pages_of(self, cached: CachedPage) -> list[int]:
+        """Its full page. A host may have the peers alone, and then there is none."""
+        return [int(slot) // self.geometry.page_size for slot in cached.slots[:1]]
 
 
 class Moment(NamedTuple):
@@ -172,7 +173,10 @@ def _cache_tier(state: CacheState, snapshot: CacheSnapshot, copies: Mapping[str,
         if copy.to_host == state.is_host:
             for owners, slots in zip((full, swa), copy.target, strict=True):
                 for slot in slots[::size]:
-                    owners[int(slot) // size].append(Owner("copy", name))
+                    claims = owners[int(slot) // size]
+                    if state.one_tree and claims and claims[0].kind == "cache":
+                        del claims[0]  # As in the oracle, the copy stands in for that prefix.
+                    claims.append(Owner("copy", name))
     tier = _tier(state.pools, snapshot.allocator, full, swa)
     tier.cached, tier.sizes = list(snapshot.pages), dict(snapshot.sizes)
     return tier

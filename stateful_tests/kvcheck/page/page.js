@@ -122,11 +122,14 @@ function remark(finding, frame, isMarked) {
   if (frame.step !== view.step) return `${finding.problem} This is the state before it.`;
   if (view.step < finding.stepCount) return "";
   if (finding.problem || isMarked) return finding.problem;
-  return {
-    sync: "No page is at fault: the state is right, but the host waited at the line named above.",
-    waste: "No page is at fault: the state is safe.",
-    crash: "This is the state as the exception left it.",
-  }[finding.category] ?? "The fault is in the values above, which name no page of this picture.";
+  if (finding.category === "sync") return "A sync has no offending page. The table says where the host waited.";
+  if (finding.category === "waste") return "Waste has no offending page. The table says what was needless.";
+  const said =
+    finding.category === "crash"
+      ? "This is the state as the exception left it."
+      : "The fault is in the table above, which names no page of this picture.";
+  // The oracle knows an allocator's owners, and it stopped part of the way through the step.
+  return finding.layer === "cache" ? said : `${said} Runs and owners may be those before this step.`;
 }
 
 function showStep(wanted) {

@@ -29,13 +29,14 @@ function drawRows({ rows, leftOut: hidden }, layer, toneOf) {
 }
 
 function drawCachedPage(page) {
+  const [place, ...words] = page.words;
   const node = element(
     "div.card.tone-cache",
     element("span.owner", page.prefix),
-    element("span.detail", `page ${page.page}`),
-    page.words.map((word) => element(word === "tombstone" ? "span.state" : "span.lock", word)),
+    element("span.detail", place),
+    words.map((word) => element(word === "tombstone" ? "span.state" : "span.lock", word)),
   );
-  node.classList.toggle("peerless", page.words.includes("tombstone"));
+  node.classList.toggle("peerless", words.includes("tombstone"));
   return flagged(node, page);
 }
 

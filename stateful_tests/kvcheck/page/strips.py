@@ -56,21 +56,24 @@ def _draw_row(name: str, row: RowUse, before: RowUse, marks: Marks) -> Json:
     return {"name": clipped(name, _LABEL_LENGTH), "items": [item for _, item in items]}
 
 
-def cached_state(page: CachedPage, hybrid: bool) -> list[str]:
-    words = [] if page.live else ["tombstone"]
+def cached_state(tier: Tier, page: CachedPage) -> list[str]:
+    """Where it is, and then its tombstone and locks."""
+    hybrid = tier.geometry.hybrid
+    words = [f"page {number}" for number in tier.pages_of(page)] or ["peers only"]
+    words += [] if page.live else ["tombstone"]
     words += ["full lock" if hybrid else "locked"] if page.full_locked else []
     return [*words, "SWA lock"] if hybrid and page.swa_locked else words
 
 
 def draw_prefixes(tier: Tier, before: Tier, marks: Marks) -> Json:
     """In order of their keys, each page follows its parent or starts a branch."""
-    size, hybrid = tier.geometry.page_size, tier.geometry.hybrid
+    size = tier.geometry.page_size
     pages = sorted(tier.cached, key=lambda page: page.prefix)
-    earlier = {page.prefix: (before.page_of(page), page[2:5]) for page in before.cached}
+    earlier = {page.prefix: cached_state(before, page) for page in before.cached}
     changed = dict.fromkeys(
         index
         for index, page in enumerate(pages)
-        if earlier.get(page.prefix) != (tier.page_of(page), page[2:5])
+        if earlier.get(page.prefix) != cached_state(tier, page)
     )
     marked = [index for index, page in enumerate(pages) if page.prefix in marks.prefixes]
     shown = in_focus(range(len(pages)), marked, changed)
@@ -86,8 +89,7 @@ def draw_prefixes(tier: Tier, before: Tier, marks: Marks) -> Json:
         branches[-1]["pages"].append(
             {
                 "prefix": clipped(describe(page.prefix), _LABEL_LENGTH),
-                "page": tier.page_of(page),
-                "words": cached_state(page, hybrid),
+                "words": cached_state(tier, page),
                 "changed": index in changed,
                 "marked": page.prefix in marks.prefixes,
             }
