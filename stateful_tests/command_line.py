@@ -2,17 +2,34 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from kvcheck import cli
+
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "kvcheck"]
-_SOURCES = [str(ROOT / folder) for folder in ("oracle", "impl", "stateful_tests")]
+_SOURCES = [str(ROOT / folder) for folder in ("oracle", "impl", "stateful_tests", "examples")]
 ENVIRONMENT = {
     **os.environ,
     "PYTHONPATH": os.pathsep.join(filter(None, [*_SOURCES, os.environ.get("PYTHONPATH")])),
 }
+
+
+def kvcheck_here(monkeypatch, capfd, *arguments):
+    """In this process, where torch is loaded already. Gives the status and the output."""
+    monkeypatch.setattr(sys, "argv", ["kvcheck", *map(str, arguments)])
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return stopped.value.code, "".join(capfd.readouterr())
 
 
 def kvcheck(folder, *arguments):

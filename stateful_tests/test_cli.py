@@ -75,8 +75,9 @@ def test_waste_fails_a_run_only_on_request(tmp_path):
     assert loud.returncode == 1
 
 
-def test_a_long_run_shows_progress_and_ctrl_c_keeps_its_findings(tmp_path):
-    arguments = [*FAULTY, "fault=Raises", "--seconds", "300", "--json", "report.json"]
+@pytest.mark.parametrize("jobs", ["1", "2"])
+def test_a_long_run_shows_progress_and_ctrl_c_keeps_its_findings(tmp_path, jobs):
+    arguments = [*FAULTY, "fault=Raises", "-n", jobs, "--seconds", "300", "--json", "report.json"]
     with subprocess.Popen(
         [*COMMAND, *arguments],
         cwd=tmp_path,
@@ -99,6 +100,12 @@ def test_a_long_run_shows_progress_and_ctrl_c_keeps_its_findings(tmp_path):
     assert "Traceback" not in errors
 
 
+def test_help_loads_nothing_heavy():
+    script = "import sys, kvcheck.cli; print({'torch', 'numpy', 'hypothesis'} & {*sys.modules})"
+    done = subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True)
+    assert done.stdout == b"set()\n"
+
+
 def test_replay_diverges_at_an_illegal_step(tmp_path):
     (tmp_path / "t").write_text(REFUSED_DECODE.read_text() + "free_full a[0:2]\n")
     done = kvcheck(tmp_path, "replay", "t")
@@ -117,6 +124,9 @@ def test_replay_diverges_at_an_illegal_step(tmp_path):
         ("run --steps 0", "--steps must be above 0"),
         ("run --seconds nan", "--seconds must be above 0"),
         ("run --steps 1 --seconds 1", "not both"),
+        ("run -n 0", "-n takes auto or a number"),
+        ("run -n auto -o contract=off", "did you mean contracts?"),
+        ("run --json a --junit ./a", "each need a file of their own"),
         ("run --stpes 1", "--stpes"),
         ("run vllm", "unknown target 'vllm'"),
         ("run no_such_module:build", "No module named 'no_such_module'"),

@@ -1,18 +1,24 @@
 """Traces as kvcheck writes them, and as people save and edit them."""
 
 import random
-from dataclasses import replace
+from collections import Counter
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import get_args, get_origin
 
 import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 
 from kvcheck.bench import Bench
-from kvcheck.configuration import Selection
+from kvcheck.configuration import Selection, Setup
+from kvcheck.drivers.replay import replay
 from kvcheck.drivers.walk import Walk
 from kvcheck.errors import CheckError
 from kvcheck.picks import Picks
 from kvcheck.targets import load_target
 from kvcheck.trace import Trace, format_trace, parse_trace, read_trace
+from kvoracle import Geometry, Variant
 from kvoracle.cache.commands import CACHE_COMMANDS
 from kvoracle.commands import ALLOCATOR_COMMANDS
 
@@ -72,10 +78,101 @@ def test_a_file_as_people_save_it(save, tmp_path):
         (HEADER + "alloc a+1 b+1", "takes no argument 'b+1'"),
         (HEADER + "free a[-1:2]", "expected positions such as a[0:4], not 'a[-1:2]'"),
         (HEADER + "free a[0:2] indices=int8", "one of plain, reused, view"),
-        (HEADER.replace("pages 2", "pages 999999999") + "clear", "at most 16,777,216 slots"),
+        (HEADER.replace("pages 2", "pages 999999999") + "clear", "t:4: a pool may have at most"),
+        (HEADER + "alloc a+999999999", "t:5: a step may ask for at most"),
+        (HEADER + "window 999999999", "t:5: window may be at most 65,536"),
+        (HEADER.replace("size 1", "size 9999") + "clear", "t:3: page-size may be at most 4,096"),
+        (HEADER + "\n# note\n\r\n  aloc a+1", "t:8: unknown command"),
+        (HEADER + "target os:system\nclear", "t:5: unknown command 'target'"),
+        pytest.param(HEADER + "clear\n" * 2_000_000, "at most 250,000 steps", id="steps"),
+        pytest.param(HEADER + "free" + " " * 9_000_000 + "x", "t:5: a line may have", id="line"),
+        pytest.param(HEADER + "x" * 60_000, "t:5: unknown command", id="word"),
     ],
 )
 def test_a_bad_file_gives_line_and_cause(text, message):
     with pytest.raises(CheckError) as caught:
         parse_trace(text, "t")
     assert message in str(caught.value)
+    assert len(str(caught.value)) < 300
+
+
+def test_a_file_that_is_too_large_is_not_read(tmp_path):
+    with (tmp_path / "t").open("wb") as file:
+        file.truncate(1 << 34)
+    with pytest.raises(CheckError, match="at most 16 MiB"):
+        read_trace(tmp_path / "t")
+
+
+def test_steps_may_be_pasted_from_a_report():
+    numbered = parse_trace(HEADER + "  1. alloc a+1\n  2. free a[0:1]").trace
+    assert numbered == parse_trace(HEADER + "alloc a+1\nfree a[0:1]").trace
+
+
+def _values(kind):
+    if get_origin(kind) is tuple:
+        return st.lists(_values(get_args(kind)[0]), max_size=3).map(tuple)
+    if hasattr(kind, "_fields"):
+        return st.builds(kind, *map(_values, kind.__annotations__.values()))
+    if kind is int:
+        return st.integers(0, 10**7)
+    return st.sampled_from(["a", "b7", "pages", "_x.y"] if kind is str else list(kind))
+
+
+def _steps(kinds):
+    commands = [st.builds(kind, *(_values(f.type) for f in fields(kind))) for kind in kinds]
+    return st.lists(st.one_of(commands), min_size=1, max_size=6)
+
+
+STEPS = {"allocator": _steps(ALLOCATOR_COMMANDS), "cache": _steps(CACHE_COMMANDS)}
+
+
+@st.composite
+def traces(draw):
+    """Well formed, and seldom legal."""
+    layer = draw(st.sampled_from(list(STEPS)))
+    variant, sizes = draw(st.sampled_from(Variant)), st.integers(1, 4096)
+    hybrid, host_pages = variant is Variant.HYBRID, draw(st.just(0) | sizes)
+    geometry = Geometry(
+        variant,
+        1 if variant is Variant.PURE_SWA else draw(sizes),
+        draw(sizes),
+        draw(sizes) * hybrid,
+        draw(sizes) * (variant is not Variant.SINGLE),
+        host_pages,
+        host_pages * hybrid,
+        *draw(st.tuples(*[st.booleans()] * 3)),
+    )
+    options = draw(st.dictionaries(st.text(min_size=1), st.text(min_size=1), max_size=2))
+    return Trace(Setup(layer, geometry, tuple(options.items())), tuple(draw(STEPS[layer])))
+
+
+@seed(1)
+@settings(max_examples=150)
+@given(traces(), st.lists(st.text(), max_size=2))
+def test_any_trace_reads_back_as_it_was_printed(trace, comments):
+    assert parse_trace(format_trace(trace, comments=comments)).trace == trace
+
+
+def test_a_mangled_file_is_a_trace_or_a_clear_error(tmp_path):
+    """Whatever parses must also print, read back, and run or diverge on kvpool."""
+    entropy, path, outcomes = random.Random(2), tmp_path / "t", Counter()
+    bench = Bench(load_target("builtin", "cpu"))
+    samples = [sample.read_bytes() for sample in sorted(CLEAN.parent.glob("*.trace"))]
+    scraps = [b"", b"\n", b"\0", b"\xff", b"-1", b"0", b"7", b"%", b"=", b"[", b"\xd9\xa3", b"*"]
+    for _ in range(2000):
+        data = bytearray(entropy.choice(samples))
+        for _ in range(entropy.randint(1, 3)):
+            at, other = entropy.randrange(len(data)), entropy.choice(samples)
+            scrap = entropy.choice([*scraps, entropy.choice(other.splitlines(keepends=True))])
+            data[at : at + entropy.choice((0, 1, 1, 9))] = scrap
+        path.write_bytes(data)
+        try:
+            trace = read_trace(path).trace
+        except CheckError as error:
+            outcomes["refused", str(error).startswith(f"{path}:") and "\n" not in str(error)] += 1
+            continue
+        assert parse_trace(format_trace(trace)).trace == trace
+        if trace.setup.geometry.pages < 100:
+            failures = replay(bench, Trace(bench.adopt(trace.setup)[0], trace.steps)).failures
+            outcomes["ran", not failures] += 1
+    assert outcomes.keys() == {("refused", True), ("ran", True)}

@@ -68,9 +68,12 @@ class AllocatorOracle(AllocatorState):
 
     def compare(self, snapshot: AllocatorSnapshot) -> None:
         """Demand the same free pages and the same mapping, entry by entry."""
-        self.full.compare(snapshot.free)
+        faults = [self.full.fault_in(snapshot.free)]
         if self.geometry.hybrid:
-            self.swa.compare(snapshot.swa_free)
+            faults.append(self.swa.fault_in(snapshot.swa_free))
+        for first in filter(None, faults):  # In both pools, or one leak would hide another.
+            alike = (fault for fault in faults if type(fault) is type(first))
+            raise type(first)(row for fault in alike if fault for row in fault.differences)
         if self.geometry.variant is Variant.SINGLE:
             return
         expected, actual = self.mapping, snapshot.mapping

@@ -49,11 +49,11 @@ class Pool:
         self.put_all(PENDING, FREE)
         self.put_all(PENDING_REPEATABLE, FREE)
 
-    def compare(self, free_list: Sequence[int]) -> None:
-        """Demand the same free pages, in any order, each of them once."""
+    def fault_in(self, free_list: Sequence[int]) -> properties.Violation | None:
+        """None for the same free pages, in any order, each of them once."""
         expected = self.free_pages()
         if sorted(free_list) == expected:
-            return
+            return None
         listed = Counter(free_list)
         known = [page for page in listed if 0 < page < len(self.state)]
         for violation, pages, actual in (
@@ -64,7 +64,8 @@ class Pool:
             (properties.PageLeaked, set(expected) - listed.keys(), "not on the free list"),
         ):
             if pages:
-                raise violation(self._row(page, actual) for page in sorted(pages))
+                return violation(self._row(page, actual) for page in sorted(pages))
+        return None
 
     def _row(self, page: int, actual: str) -> tuple[str, str, str]:
         expected = STATE_NAMES[self.state[page]] if 0 <= page < len(self.state) else "no such page"

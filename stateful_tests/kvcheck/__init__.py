@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvcheck.pytest_plugin.declaration import suite
     from kvcheck.sync import SyncWatch
 
-__all__ = ["SyncWatch"]
+__all__ = ["SyncWatch", "suite"]
 
 
 def __getattr__(name: str) -> Any:
@@ -14,4 +15,8 @@ def __getattr__(name: str) -> Any:
         from kvcheck.sync import SyncWatch
 
         return SyncWatch
+    if name == "suite":
+        from kvcheck.pytest_plugin.declaration import suite
+
+        return suite
     raise AttributeError(f"module 'kvcheck' has no attribute {name!r}")

@@ -5,12 +5,14 @@ import signal
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from kvcheck.arguments import DEFAULT_OUT, SearchArguments, parse_options
+from kvcheck.baseline.update import accept_findings
 from kvcheck.bench import Bench
-from kvcheck.budget import Budget
-from kvcheck.configuration import Configuration, Options, Selection
+from kvcheck.configuration import Configuration
 from kvcheck.display import (
+    counted,
     format_details,
     format_finding,
     format_findings,
@@ -22,66 +24,43 @@ from kvcheck.drivers.base import Driver
 from kvcheck.errors import CheckError
 from kvcheck.files import check_writable, write_text
 from kvcheck.findings import Finding
+from kvcheck.junit import format_junit
+from kvcheck.lanes import search_in_lanes
+from kvcheck.page import write_page
+from kvcheck.plan import Plan, Subject
 from kvcheck.progress import progress_display
 from kvcheck.report import Report, finding_as_json
-from kvcheck.search import Search
 from kvcheck.trace import TraceFile
-from kvcheck.worker import TargetLost, Worker
+from kvcheck.worker import TargetLost
 
 
-class Invocation(NamedTuple):
-    """The arguments that every command has."""
-
-    target: str
-    device: str
-    json_path: Path | None
-    fail_on_waste: bool
-    hang_seconds: float
-
-    def start(self) -> tuple[Worker, Report]:
-        if self.json_path is not None:
-            check_writable(self.json_path)
-        worker = Worker(self.target, self.device, self.hang_seconds)
-        return worker, Report(self.target, self.device, waste_fails=self.fail_on_waste)
-
-    def write_json(self, report: Report, **more: Any) -> None:
-        if self.json_path is not None:
-            write_text(self.json_path, json.dumps(report.as_json() | more, indent=1) + "\n")
-
-
-def search(
-    invocation: Invocation,
-    driver: Driver,
-    selection: Selection,
-    budget: Budget,
-    seed: int,
-    out: Path,
-) -> int:
+def search(arguments: SearchArguments, driver: Driver) -> int:
     """`run`, `soak` and `explore`."""
-    check_writable(out / "any.trace")
-    worker, report = invocation.start()
-    report.seed = seed
-    search = Search(worker, report, out)
+    plan, out = Plan.of(arguments, driver), arguments.out or DEFAULT_OUT
+    updated = arguments.baseline if arguments.update_baseline else None
+    _check_outputs(arguments, out / "any.trace", updated)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job is a Ctrl-C.
-    error = None
-    try:
-        with worker, progress_display(search, report, budget) as worker.on_tick:
-            search.run(driver, selection, budget, seed)
-    except KeyboardInterrupt:
-        report.interrupted = True
-    except CheckError as stopped:
-        if not report.findings:
-            raise
-        report.interrupted, error = True, stopped
-    invocation.write_json(report)
-    print(format_findings(report) + format_summary(report))
-    if error is not None:
-        raise error
+    with progress_display(plan.budget) as show:
+        if (count := arguments.job_count()) > 1:
+            report = search_in_lanes(plan, count, out, show)
+        else:
+            report = plan.carry_out(out, show)
+    print(format_findings(report), end="", flush=True)
+    if updated is not None and not report.interrupted:
+        with plan.subject.worker() as worker:
+            added = accept_findings(updated, plan.baseline, report, worker)
+        print(printable(f"Added to {updated}: {counted(added, 'finding')}"))
+    print(format_summary(report), flush=True)
+    _write_reports(arguments, report)
+    if report.error is not None:
+        raise CheckError(report.error)
     return 1 if report.failed else 2 if report.interrupted else 0
 
 
-def replay(invocation: Invocation, path: Path, file: TraceFile, options: Options) -> int:
-    worker, report = invocation.start()
+def replay(arguments: SearchArguments, path: Path, file: TraceFile) -> int:
+    subject, options = Subject.of(arguments), parse_options(arguments.option)
+    _check_outputs(arguments)
+    worker, report = subject.worker(), subject.report()
     with worker:
         setup, dropped = worker.run(Bench.adopt, file.trace.setup, options)
         waste_fails, report.details = worker.run(_about_target)
@@ -110,26 +89,41 @@ def replay(invocation: Invocation, path: Path, file: TraceFile, options: Options
         f"Also seen, at step {len(f.trace.steps)}: {f.violation.name} in {f.operation}"
         for f in (finding.failure for finding in incidental)
     ]
-    if report.failed:
-        verdict, status = "FAILED", 1
-    elif outcome.divergence is not None:
+    verdict, status = ("FAILED", 1) if report.failed else ("PASSED", 0)
+    if outcome.divergence is not None and not report.failed:
         step, reason = outcome.divergence
-        verdict, status = (
-            f"DIVERGED at step {step} ({path}:{file.step_lines[step - 1]}): {reason}",
-            2,
-        )
-    else:
-        verdict, status = "PASSED", 0
-    invocation.write_json(
+        report.error = f"DIVERGED at step {step} ({path}:{file.step_lines[step - 1]}): {reason}"
+        verdict, status = report.error, 2
+    for finding in report.sorted_findings():
+        print(format_finding(replace(finding, trace_path=None), report.target, report.device))
+    print(printable("\n".join([*notes, verdict])), flush=True)
+    _write_reports(
+        arguments,
         report,
         result=verdict.split()[0],
         diverged=outcome.divergence and outcome.divergence._asdict(),
         incidental=[finding_as_json(finding) for finding in incidental],
     )
-    for finding in report.sorted_findings():
-        print(format_finding(replace(finding, trace_path=None), report.target, report.device))
-    print(printable("\n".join([*notes, verdict])))
     return status
+
+
+def _check_outputs(arguments: SearchArguments, *more: Path | None) -> None:
+    reports = arguments.json_path, arguments.junit, arguments.html
+    for path in filter(None, (*reports, *more)):
+        check_writable(path)
+    named = [p.resolve() for p in (*reports, arguments.baseline) if p and not p.is_char_device()]
+    if len(set(named)) < len(named):
+        raise CheckError("the reports and the baseline each need a file of their own")
+
+
+def _write_reports(arguments: SearchArguments, report: Report, **more: Any) -> None:
+    if arguments.json_path is not None:
+        write_text(arguments.json_path, json.dumps(report.as_json() | more, indent=1) + "\n")
+    if arguments.junit is not None:
+        write_text(arguments.junit, format_junit(report))
+    if arguments.html is not None:
+        with Subject.of(arguments).worker() as worker:
+            write_page(arguments.html, report, worker)
 
 
 def _about_target(bench: Bench) -> tuple[bool, dict[str, Any]]:

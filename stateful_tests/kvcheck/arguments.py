@@ -1,6 +1,7 @@
 """The command line's arguments, and the checks on them that need no target."""
 
 import math
+import os
 import secrets
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,14 +11,14 @@ from typing import Annotated
 import typer
 
 from kvcheck.budget import Budget
-from kvcheck.configuration import Options, Selection, Sizes
+from kvcheck.configuration import LayerName, Options, Selection, Sizes
 from kvcheck.errors import CheckError
-from kvcheck.trace import MAX_SLOTS
+from kvcheck.trace import MAX_PAGE_SIZE, MAX_SLOTS, MAX_WINDOW
 from kvoracle import Feature, Variant
 
 DEFAULT_SECONDS = 30.0
-MAX_PAGE_SIZE = 4096
-MAX_WINDOW = 1 << 16
+DEFAULT_OUT = Path("kvcheck-out")
+MAX_JOBS = 256
 
 
 class Device(StrEnum):
@@ -25,88 +26,100 @@ class Device(StrEnum):
     CUDA = "cuda"
 
 
-class LayerName(StrEnum):
-    ALLOCATOR = "allocator"
-    CACHE = "cache"
-
-
 TargetArgument = Annotated[
-    str,
+    str | None,
     typer.Argument(
         metavar="[TARGET]",
-        help="builtin, sglang, sglang==VERSION, the path of an SGLang wheel or checkout, "
-        "or package.module:factory.",
+        help="builtin (the default), sglang, sglang==VERSION, freetoken, freetoken==VERSION, "
+        "the path of a wheel or checkout of either, or package.module:name.",
     ),
 ]
 DeviceOption = Annotated[
-    Device, typer.Option(case_sensitive=False, help="cpu emulates a GPU and predicts its syncs.")
-]
-TargetOptions = Annotated[
-    list[str] | None,
-    typer.Option("-o", "--option", metavar="NAME=VALUE", help="An option of the target."),
+    Device | None,
+    typer.Option(case_sensitive=False, help="cpu, the default, emulates a GPU and predicts syncs."),
 ]
 JsonOption = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Also write the report as JSON.")
 ]
-WasteOption = Annotated[
-    bool, typer.Option("--fail-on-waste", help="Exit 1 for waste too, as builtin always does.")
-]
-HangOption = Annotated[
-    float, typer.Option(min=0.1, metavar="S", help="A call that takes longer is a hang.")
-]
-LayerOption = Annotated[LayerName | None, typer.Option(case_sensitive=False)]
-VariantOption = Annotated[Variant | None, typer.Option(case_sensitive=False)]
-PageSizes = Annotated[list[int] | None, typer.Option(metavar="N", help="Repeatable.")]
-FeatureOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME",
-        help=f"{', '.join(Feature)} or none. Unless given, each sequence draws its own.",
-    ),
-]
-SecondsOption = Annotated[
-    float | None,
-    typer.Option(metavar="S", help="Search this long: 30 unless given, and for explore no limit."),
-]
-StepsOption = Annotated[
-    int | None, typer.Option(metavar="N", help="Or this many steps: a seed then repeats.")
-]
 SeedOption = Annotated[int | None, typer.Option(metavar="N", help="Random unless given.")]
-OutOption = Annotated[Path, typer.Option(metavar="DIR", help="For traces.")]
-PagesOption = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Of the full pool, or of the only one.")
-]
-SwaPagesOption = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Of a hybrid's SWA pool.")
-]
-WindowOption = Annotated[
-    int | None, typer.Option(min=1, max=MAX_WINDOW, metavar="N", help="In tokens, for a cache.")
-]
-DepthOption = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="The steps in a sequence.")
-]
 
 
 @dataclass
 class SearchArguments:
-    target: str
-    layer: LayerName | None
-    variant: Variant | None
-    page_size: list[int] | None
-    feature: list[str] | None
-    seconds: float | None
-    steps: int | None
-    seed: int | None
-    device: Device
-    option: list[str] | None
-    out: Path
-    json_path: Path | None
-    fail_on_waste: bool
-    hang_seconds: float
-    pages: int | None = None
-    swa_pages: int | None = None
-    window: int | None = None
-    depth: int | None = None
+    """None is what was not given. Each command takes some of these."""
+
+    target: TargetArgument = None
+    layer: Annotated[LayerName | None, typer.Option(case_sensitive=False)] = None
+    variant: Annotated[Variant | None, typer.Option(case_sensitive=False)] = None
+    page_size: Annotated[list[int] | None, typer.Option(metavar="N", help="Repeatable.")] = None
+    feature: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"{', '.join(Feature)} or none. Unless given, each sequence draws its own.",
+        ),
+    ] = None
+    pages: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Of the full pool, or of the only one.")
+    ] = None
+    swa_pages: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Of a hybrid's SWA pool.")
+    ] = None
+    window: Annotated[
+        int | None, typer.Option(min=1, max=MAX_WINDOW, metavar="N", help="In tokens, for a cache.")
+    ] = None
+    depth: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The steps in a sequence.")
+    ] = None
+    seconds: Annotated[
+        float | None,
+        typer.Option(metavar="S", help="Search this long: 30 unless given, for explore no limit."),
+    ] = None
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Or this many steps: a seed then repeats.")
+    ] = None
+    seed: SeedOption = None
+    jobs: Annotated[
+        str | None,
+        typer.Option("-n", "--jobs", metavar="N|auto", help="Search in this many processes."),
+    ] = None
+    device: DeviceOption = None
+    option: Annotated[
+        list[str] | None,
+        typer.Option("-o", "--option", metavar="NAME=VALUE", help="An option of the target."),
+    ] = None
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Accepted findings: kvcheck-baseline.toml if it exists."),
+    ] = None
+    update_baseline: Annotated[
+        bool, typer.Option("--update-baseline", help="Accept all that this run finds.")
+    ] = False
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help=f"For traces: {DEFAULT_OUT} unless given.")
+    ] = None
+    json_path: JsonOption = None
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="And as JUnit XML.")] = None
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="And as a page that steps through traces.")
+    ] = None
+    fail_on_waste: Annotated[
+        bool | None,
+        typer.Option("--fail-on-waste", help="Exit 1 for waste too, as builtin always does."),
+    ] = None
+    hang_seconds: Annotated[
+        float | None,
+        typer.Option(min=0.1, metavar="S", help="A call that takes longer is a hang: 20."),
+    ] = None
+
+    def job_count(self) -> int:
+        jobs = (self.jobs or "1").strip().lower()
+        if jobs == "auto":
+            is_linux = hasattr(os, "sched_getaffinity")
+            return min(MAX_JOBS, len(os.sched_getaffinity(0)) if is_linux else os.cpu_count() or 1)
+        if not jobs.isdecimal() or not 1 <= int(jobs) <= MAX_JOBS:
+            raise CheckError(f"-n takes auto or a number from 1 to {MAX_JOBS}, not {self.jobs!r}")
+        return int(jobs)
 
     def budget(self, *, unbounded: bool) -> Budget:
         seconds, steps = self.seconds, self.steps

@@ -7,7 +7,7 @@ from kvcheck.configuration import Configuration
 from kvoracle import Variant
 
 # A hybrid has more to get wrong, and the all-SWA variant has only one page size to show it at.
-_SHARES = {Variant.HYBRID: 4, Variant.SINGLE: 1, Variant.PURE_SWA: 3}
+SHARES = {Variant.HYBRID: 4, Variant.SINGLE: 1, Variant.PURE_SWA: 3}
 
 
 @dataclass(frozen=True)
@@ -29,4 +29,4 @@ class Rota:
 
     def charge(self, configuration: Configuration, step_count: float) -> None:
         cost = step_count * self._costs[configuration]
-        self.spent[configuration] += cost / _SHARES[configuration.variant]
+        self.spent[configuration] += cost / SHARES[configuration.variant]

@@ -1,41 +1,28 @@
 """The commands. The work, and torch with it, is imported only once it is needed."""
 
+import inspect
 import sys
 import traceback
+from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kvcheck.arguments import (
-    DepthOption,
     Device,
     DeviceOption,
-    FeatureOption,
-    HangOption,
     JsonOption,
-    LayerOption,
-    OutOption,
-    PageSizes,
-    PagesOption,
     SearchArguments,
-    SecondsOption,
     SeedOption,
-    StepsOption,
-    SwaPagesOption,
-    TargetArgument,
-    TargetOptions,
-    VariantOption,
-    WasteOption,
-    WindowOption,
     choose_seed,
-    parse_options,
 )
 from kvcheck.errors import CheckError
+from kvcheck.settings import find_settings
 
 app = typer.Typer(
     help="Finds ownership bugs and hidden host syncs in hybrid KV caches.\n\n"
-    "Exit status: 0 no finding, 1 findings, 2 could not check.",
+    "Exit status: 0 no new finding, 1 findings, 2 could not check.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -43,75 +30,88 @@ app = typer.Typer(
 )
 
 
+_ALL = inspect.signature(SearchArguments).parameters
+_SIZES = {"pages", "swa_pages", "window", "depth"}
+_COMMON = {"target", "device", "option", "json_path", "junit", "html"}
+_COMMON |= {"fail_on_waste", "hang_seconds"}
+
+Command = Callable[..., int]
+
+
+def _taking(names: Container[str]) -> Callable[[Command], Command]:
+    """Declares a command's `**given` to be those of `SearchArguments`."""
+
+    def declare(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+        parameters = own + [parameter for name, parameter in _ALL.items() if name in names]
+        vars(command)["__signature__"] = inspect.Signature(parameters)
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return declare
+
+
 @app.command()
-def run(
-    target: TargetArgument = "builtin",
-    layer: LayerOption = None,
-    variant: VariantOption = None,
-    page_size: PageSizes = None,
-    feature: FeatureOption = None,
-    seconds: SecondsOption = None,
-    steps: StepsOption = None,
-    seed: SeedOption = None,
-    device: DeviceOption = Device.CPU,
-    option: TargetOptions = None,
-    out: OutOption = Path("kvcheck-out"),
-    json_path: JsonOption = None,
-    fail_on_waste: WasteOption = False,
-    hang_seconds: HangOption = 20.0,
-) -> int:
+@_taking(_ALL.keys() - _SIZES)
+def run(**given: Any) -> int:
     """Search a target for faults, in every layer, variant and page size unless some are chosen."""
-    return _search("run", SearchArguments(**locals()))
+    return _search("run", find_settings().fill(SearchArguments(**given)))
 
 
 @app.command()
-def soak(
-    target: TargetArgument = "builtin",
-    layer: LayerOption = None,
-    variant: VariantOption = None,
-    page_size: PageSizes = None,
-    feature: FeatureOption = None,
-    pages: PagesOption = None,
-    swa_pages: SwaPagesOption = None,
-    window: WindowOption = None,
-    depth: DepthOption = None,
-    seconds: SecondsOption = None,
-    steps: StepsOption = None,
-    seed: SeedOption = None,
-    device: DeviceOption = Device.CPU,
-    option: TargetOptions = None,
-    out: OutOption = Path("kvcheck-out"),
-    json_path: JsonOption = None,
-    fail_on_waste: WasteOption = False,
-    hang_seconds: HangOption = 20.0,
-) -> int:
+@_taking(_ALL)
+def soak(**given: Any) -> int:
     """Search from a plain seed: quicker than run, with long histories and pools of any size."""
-    return _search("soak", SearchArguments(**locals()))
+    return _search("soak", find_settings().fill(SearchArguments(**given)))
 
 
 @app.command()
-def explore(
-    target: TargetArgument = "builtin",
-    layer: LayerOption = None,
-    variant: VariantOption = None,
-    page_size: PageSizes = None,
-    feature: FeatureOption = None,
-    pages: PagesOption = None,
-    swa_pages: SwaPagesOption = None,
-    window: WindowOption = None,
-    depth: DepthOption = None,
-    seconds: SecondsOption = None,
-    steps: StepsOption = None,
-    seed: SeedOption = None,
-    device: DeviceOption = Device.CPU,
-    option: TargetOptions = None,
-    out: OutOption = Path("kvcheck-out"),
-    json_path: JsonOption = None,
-    fail_on_waste: WasteOption = False,
-    hang_seconds: HangOption = 20.0,
-) -> int:
+@_taking(_ALL.keys() - {"jobs"})
+def explore(**given: Any) -> int:
     """Try every legal sequence in a small scope, breadth first."""
-    return _search("explore", SearchArguments(**locals()))
+    settings = find_settings().without("seconds", "steps", "jobs")
+    return _search("explore", settings.fill(SearchArguments(**given)))
+
+
+@app.command()
+@_taking(_COMMON)
+def replay(trace: Annotated[Path, typer.Argument(metavar="TRACE")], **given: Any) -> int:
+    """Run a trace on any target. It ends as PASSED, FAILED or DIVERGED."""
+    from kvcheck.trace import read_trace
+
+    trace_file = read_trace(trace)
+    # A trace has its own options, and a search's reports must not be overwritten.
+    settings = find_settings().without("option", "json_path", "junit", "html")
+    arguments = settings.fill(SearchArguments(**given))
+
+    from kvcheck import actions
+
+    return actions.replay(arguments, trace, trace_file)
+
+
+@app.command()
+def export(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE")],
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[TARGET]",
+            help="sglang, builtin or package.module:factory. Left out, the trace's options tell.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write it there, and not to stdout.")
+    ] = None,
+) -> int:
+    """Write an allocator trace as a script that calls the engine directly, without kvcheck."""
+    from kvcheck.trace import read_trace
+
+    trace_file = read_trace(trace)
+
+    from kvcheck.export import export_script
+
+    export_script(trace, trace_file, target, out)
+    return 0
 
 
 @app.command()
@@ -123,7 +123,7 @@ def selftest(
     steps: Annotated[
         int, typer.Option(min=1, metavar="N", help="A fault that lasts this long has survived.")
     ] = 60_000,
-    device: DeviceOption = Device.CPU,
+    device: DeviceOption = None,
     json_path: JsonOption = None,
 ) -> int:
     """Plant each known fault in kvpool, and expect the search to catch it."""
@@ -131,47 +131,21 @@ def selftest(
 
     from kvcheck.selftest.trial import run_trials
 
-    return run_trials(fault or [], chosen_seed, steps, device.value, json_path)
-
-
-@app.command()
-def replay(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE")],
-    target: TargetArgument = "builtin",
-    device: DeviceOption = Device.CPU,
-    option: TargetOptions = None,
-    json_path: JsonOption = None,
-    fail_on_waste: WasteOption = False,
-    hang_seconds: HangOption = 20.0,
-) -> int:
-    """Run a trace on any target. It ends as PASSED, FAILED or DIVERGED."""
-    from kvcheck.trace import read_trace
-
-    trace_file, options = read_trace(trace), parse_options(option)
-
-    from kvcheck import actions
-
-    invocation = actions.Invocation(target, device.value, json_path, fail_on_waste, hang_seconds)
-    return actions.replay(invocation, trace, trace_file, options)
+    return run_trials(fault or [], chosen_seed, steps, str(device or Device.CPU), json_path)
 
 
 def _search(command: str, arguments: SearchArguments) -> int:
-    budget, seed = arguments.budget(unbounded=command == "explore"), choose_seed(arguments.seed)
-    selection = arguments.selection()
+    # Bad usage is told before the seconds that torch takes to load.
+    arguments.budget(unbounded=False)
+    arguments.selection()
+    arguments.job_count()
 
     from kvcheck import actions
     from kvcheck.drivers import explore, hunt, soak
 
     depth = arguments.depth
     drivers = {"run": hunt.Hunt(), "soak": soak.Soak(depth), "explore": explore.Explore(depth)}
-    invocation = actions.Invocation(
-        arguments.target,
-        arguments.device.value,
-        arguments.json_path,
-        arguments.fail_on_waste,
-        arguments.hang_seconds,
-    )
-    return actions.search(invocation, drivers[command], selection, budget, seed, arguments.out)
+    return actions.search(arguments, drivers[command])
 
 
 def main() -> None:

@@ -1,11 +1,17 @@
 """What is being checked: a configuration is searched, and each sequence has a setup."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 from kvoracle import Feature, Geometry, Variant
 
 Options = tuple[tuple[str, str], ...]
+
+
+class LayerName(StrEnum):
+    ALLOCATOR = "allocator"
+    CACHE = "cache"
 
 
 class Sizes(NamedTuple):

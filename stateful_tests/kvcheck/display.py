@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+from kvcheck.baseline.entries import Entry
 from kvcheck.failures import Failure
 from kvcheck.findings import Finding
 from kvcheck.report import Report
@@ -14,14 +15,14 @@ from kvcheck.syntax import format_command
 from kvoracle import Feature
 
 _ROWS_SHOWN = 8
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def format_findings(report: Report) -> str:
     """Each in full, but for those that repeat an earlier one on another variant or page size."""
     first_by_title: dict[str, Finding] = {}
     for finding in report.sorted_findings():
-        first_by_title.setdefault(_title(finding.failure), finding)
+        first_by_title.setdefault(f"{title(finding.failure)} {finding.used_to_pass}", finding)
     shown = first_by_title.values()
     return "".join(f"{format_finding(f, report.target, report.device)}\n" for f in shown)
 
@@ -45,10 +46,12 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
     lines += _table([("", "expected", "actual"), *violation.differences[:_ROWS_SHOWN]])
     if (hidden := len(violation.differences) - _ROWS_SHOWN) > 0:
         lines.append(f"  and {hidden} more")
+    if finding.used_to_pass:
+        lines += ["", "The baseline accepts a fault like this, but says that these steps passed."]
     if finding.trace_path is not None:
         lines += ["", finding.replay_command(target_name, device)]
     body = textwrap.indent("\n".join(lines), "  ")
-    return printable(f"{violation.category.upper()}: {_title(failure)}\n{body}\n")
+    return printable(f"{violation.category.upper()}: {title(failure)}\n{body}\n")
 
 
 def format_details(report: Report, only: Sequence[str] | None = None) -> list[str]:
@@ -89,17 +92,35 @@ def format_summary(report: Report) -> str:
         for finding in report.sorted_findings():
             failure, sizes = finding.failure, _listed(sorted(finding.page_sizes))
             variant, length = failure.trace.setup.geometry.variant, str(len(failure.trace.steps))
-            rows.append((failure.violation.category, variant, sizes, length, _title(failure)))
+            rows.append((failure.violation.category, variant, sizes, length, title(failure)))
         lines += ["", *_table(rows), ""]
-    outcome = counted(len(report.findings), "finding") if report.findings else "no finding"
+    lines += format_baseline(report)
+    return printable("\n".join([*lines, format_verdict(report)]))
+
+
+def format_verdict(report: Report) -> str:
+    noun = "finding" if report.baseline_path is None else "new finding"
+    outcome = counted(len(report.findings), noun) if report.findings else f"no {noun}"
     device = "an emulated GPU" if report.device == "cpu" else "the GPU"
-    lines.append(
+    return (
         f"{'Interrupted. ' if report.interrupted else ''}{report.target} on {device}: {outcome} in "
         f"{counted(report.steps, 'step')}, {report.seconds:.1f} s"
         + ("" if report.explorations else f", seed {report.seed}")
+        + (f" in {len(report.seeds)} processes" if len(report.seeds) > 1 else "")
         + (f", {counted(report.settles, 'settle')}" if report.settles else "")
     )
-    return printable("\n".join(lines))
+
+
+def format_baseline(report: Report) -> list[str]:
+    if report.baseline_path is None:
+        return []
+    lines = [f"Accepted by {report.baseline_path}: {counted(len(report.accepted), 'finding')}"]
+    return lines + [stale_line(entry) for entry in report.stale_entries()]
+
+
+def stale_line(entry: Entry) -> str:
+    verdict = "No longer fires" if entry.trace else "Did not fire in this run"
+    return f"{verdict}: {entry}"
 
 
 def printable(text: str) -> str:
@@ -111,7 +132,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _title(failure: Failure) -> str:
+def title(failure: Failure) -> str:
     circumstances = sorted(failure.situation) if failure.ends_sequence else []
     return _listed([f"{failure.violation.name} in {failure.operation}", *circumstances])
 

@@ -1,5 +1,6 @@
 """A violation together with the sequence that led to it."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ Situation = frozenset[str]
 """The circumstances of a command, in the oracle's terms, such as "in a group"."""
 
 _LOCATED = properties.CrashException, properties.ContractBroken
+_PAGE = re.compile(r"(full|SWA) page -?[0-9]+")
 
 
 class Exclusion(NamedTuple):
@@ -25,7 +27,7 @@ class Symptom(NamedTuple):
 
     property: str
     operation: str
-    sites: frozenset[str]  # The lines of the target's code, for a sync or an exception.
+    sites: frozenset[str]  # The lines of the target's code, or the pools, in which it shows.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Failure:
     violation: Violation
     operation: str
     situation: Situation
+    places: frozenset[str] = frozenset()  # The symptom's sites, with no line numbers.
+
+    @property
+    def is_located(self) -> bool:
+        return _is_located(self.violation)
 
     @property
     def ends_sequence(self) -> bool:
@@ -61,8 +68,14 @@ def ends_sequence(violation: Violation) -> bool:
 
 
 def symptom_of(violation: Violation, operation: str, layer: str) -> Symptom:
-    located = violation.category is Category.SYNC or isinstance(violation, _LOCATED)
-    sites = {row.subject for row in violation.differences} if located else set()
+    if not _is_located(violation):
+        pools = (_PAGE.fullmatch(row.subject) for row in violation.differences)
+        return Symptom(violation.name, operation, frozenset(f"{p[1]} pool" for p in pools if p))
+    sites = frozenset(row.subject for row in violation.differences)
     # Many of a cache's operations reach the same line of its allocator, and that is one fault.
-    by_site_alone = sites and layer == "cache" and not ends_sequence(violation)
-    return Symptom(violation.name, "" if by_site_alone else operation, frozenset(sites))
+    by_site_alone = layer == "cache" and not ends_sequence(violation)
+    return Symptom(violation.name, "" if by_site_alone else operation, sites)
+
+
+def _is_located(violation: Violation) -> bool:
+    return violation.category is Category.SYNC or isinstance(violation, _LOCATED)

@@ -1,9 +1,12 @@
 """Where kvcheck keeps files, and how it writes them."""
 
+import codecs
 import os
 from pathlib import Path
 
 from kvcheck.errors import CheckError
+
+MAX_BYTES = 1 << 24
 
 
 def cache_directory() -> Path:
@@ -13,17 +16,42 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvcheck"
 
 
+def project_folder() -> Path:
+    """The nearest that has a pyproject.toml, or else this one."""
+    here = Path.cwd()
+    return next((f for f in (here, *here.parents) if (f / "pyproject.toml").is_file()), here)
+
+
+def read_text(path: Path, what: str, errors: str = "replace") -> str:
+    """A file as people save it: with any line endings, and a BOM or none."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise CheckError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise CheckError(f"{path}: {what} may have at most {MAX_BYTES >> 20} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig", errors)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise CheckError(f"{path}:{line}: this is not UTF-8; save the file as that") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def write_text(path: Path, text: str) -> None:
     """Write a file whole or not at all, so that an interrupt never leaves half of one."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    real = Path(os.path.realpath(path))  # A link stays one.
+    draft = real.with_name(f".{real.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
-            path.write_text(text, encoding="utf-8")
+            path.write_text(text, encoding="utf-8", errors="backslashreplace")
             return
         try:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

@@ -4,7 +4,9 @@ import hashlib
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple, Self
 
+from kvcheck.configuration import Setup
 from kvcheck.failures import Failure
 from kvcheck.files import write_text
 from kvcheck.trace import format_trace
@@ -16,23 +18,28 @@ class Finding:
     failure: Failure  # Shrunk, as far as there was time to.
     page_sizes: set[int] = field(default_factory=set)  # All at which it showed.
     trace_path: Path | None = None
+    used_to_pass: bool = False  # The baseline says so, though it accepts a fault like it.
 
     def __post_init__(self) -> None:
         self.page_sizes.add(self.failure.trace.setup.geometry.page_size)
 
     def covers(self, failure: Failure) -> bool:
-        return _code_path(self.failure) == _code_path(failure) and self.failure.explains(failure)
+        return code_path(self.failure) == code_path(failure) and self.failure.explains(failure)
 
     def save(self, folder: Path, target_name: str) -> None:
+        write_text(*self.name_trace(folder, target_name))
+
+    def name_trace(self, folder: Path, target_name: str) -> tuple[Path, str]:
+        """Sets `trace_path`, and returns it with the text that is to go there."""
         failure = self.failure
         violation, geometry = failure.violation, failure.trace.setup.geometry
         comments = [f"Found in {target_name}, in {failure.operation}.", str(violation)]
         text = format_trace(failure.trace, violation.name, comments)
         # Named by content too, so that no run overwrites another's trace.
-        digest = hashlib.sha256(text.encode()).hexdigest()[:6]
+        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
         stem = f"{violation.name}-{failure.operation}-{geometry.variant}-p{geometry.page_size}"
         self.trace_path = folder / f"{stem}-{digest}.trace"
-        write_text(self.trace_path, text)
+        return self.trace_path, text
 
     def replay_command(self, target_name: str, device: str) -> str:
         words = ["kvcheck", "replay", str(self.trace_path), target_name]
@@ -41,10 +48,20 @@ class Finding:
         return shlex.join(words if device == "cpu" else [*words, "--device", device])
 
 
-def _code_path(failure: Failure) -> tuple[object, ...]:
+class CodePath(NamedTuple):
     """Engines run other code at page size 1 than above it, so those findings are kept apart."""
-    setup = failure.trace.setup
-    category = failure.violation.category
+
+    layer: str
+    variant: str | None = None
+    paged: bool | None = None
+
+    @classmethod
+    def of(cls, setup: Setup) -> Self:
+        return cls(setup.layer, setup.geometry.variant.value, setup.geometry.page_size > 1)
+
+
+def code_path(failure: Failure) -> CodePath:
+    setup, category = failure.trace.setup, failure.violation.category
     if category is Category.WASTE or (category is Category.SYNC and setup.layer == "cache"):
-        return (setup.layer,)
-    return setup.layer, setup.geometry.variant, setup.geometry.page_size > 1
+        return CodePath(setup.layer)
+    return CodePath.of(setup)

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from kvcheck.configuration import Setup
 from kvcheck.failures import Failure, Situation, Symptom, ends_sequence, symptom_of
 from kvcheck.journal import Journal
-from kvcheck.monitor import Monitor, location
+from kvcheck.monitor import Monitor
+from kvcheck.sites import anchored, site
 from kvcheck.trace import Trace
 from kvoracle import Violation, properties
 from kvoracle.commands import Command
@@ -87,16 +88,17 @@ class Lockstep(ABC):
             if ends_sequence(violation) or symptom not in self._symptoms:
                 self._symptoms.add(symptom)
                 trace = Trace(self.setup, tuple(self.steps))
-                failures.append(Failure(trace, violation, method, situation))
+                places = frozenset(map(anchored, symptom.sites))
+                failures.append(Failure(trace, violation, method, situation, places))
         return failures
 
     def _sync_violations(self) -> list[tuple[str, Violation]]:
         rows: dict[tuple[str, bool, str], dict[tuple[str, str, str], None]] = defaultdict(dict)
         for method, sync in self.monitor.syncs:
-            site = f"{location(sync.file, sync.line)} in {sync.function}"
+            where = site(sync.file, sync.line, sync.function)
             # A cache's command runs through many functions, whose waits are unrelated.
             function = sync.function if self.setup.layer == "cache" else ""
-            rows[method, sync.unknown, function][site, "no wait", sync.operation] = None
+            rows[method, sync.unknown, function][where, "no wait", sync.operation] = None
         self.monitor.syncs.clear()
         kinds = properties.SyncHostWait, properties.SyncUnknownOperation
         return [(method, kinds[unknown](sites)) for (method, unknown, _), sites in rows.items()]

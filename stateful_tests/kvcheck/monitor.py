@@ -3,7 +3,6 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvcheck.errors import CheckError
+from kvcheck.sites import location as location
+from kvcheck.sites import site
 from kvcheck.sync import Sync, SyncWatch
 from kvcheck.sync.records import is_relay
 from kvoracle.properties import CrashException
@@ -76,17 +77,12 @@ class Unwatched(Monitor):
         self.tally = tally
 
 
-def location(file: str, line: int) -> str:
-    """Short, and the same on every machine."""
-    return f"{'/'.join(Path(file).parts[-2:])}:{line}"
-
-
 def raised_at(error: Exception) -> str:
     """The innermost line that is the target's own."""
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in frames if not is_relay(frame)]
     frame, line = (own or frames)[-1]
-    return f"{location(frame.f_code.co_filename, line)} in {frame.f_code.co_name}"
+    return site(frame.f_code.co_filename, line, frame.f_code.co_name)
 
 
 def one_line(error: BaseException) -> str:

@@ -9,18 +9,15 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from kvcheck.budget import Budget
 from kvcheck.display import counted, printable
-from kvcheck.report import Report
-from kvcheck.search import Search
+from kvcheck.plan import Show
+from kvcheck.search import Status
 
 _BAR_SECONDS = 0.1
 _LOG_SECONDS = 5.0
 
 
 @contextmanager
-def progress_display(
-    search: Search, report: Report, budget: Budget
-) -> Iterator[Callable[[], None]]:
-    """Gives a function to call often."""
+def progress_display(budget: Budget) -> Iterator[Show]:
     console = Console(stderr=True)
     # No refresh thread: this process forks.
     bar = Progress(
@@ -37,15 +34,15 @@ def progress_display(
     task = bar.add_task("", total=None if budget == Budget() else 1.0)
     shown_at = time.monotonic()
 
-    def tick() -> None:
+    def tick(status: Callable[[], Status]) -> None:
         nonlocal shown_at
         if time.monotonic() - shown_at < (_LOG_SECONDS if bar.disable else _BAR_SECONDS):
             return
         shown_at = time.monotonic()
-        seconds, steps = search.progress()
+        seconds, steps, findings, activity = status()
         done = min(1.0, max(seconds / budget.seconds, steps / budget.steps))
-        counts = f"{counted(steps, 'step')}, {counted(len(report.findings), 'finding')}"
-        text = printable(f"{counts}: {search.activity}")
+        counts = f"{counted(steps, 'step')}, {counted(findings, 'finding')}"
+        text = printable(f"{counts}: {activity}")
         if bar.disable:
             console.out(f"{done:4.0%} {text}" if done else text, highlight=False)
         else:

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
+from kvcheck.baseline.entries import Entry
 from kvcheck.configuration import Configuration, Setup
-from kvcheck.failures import Exclusion
+from kvcheck.failures import Exclusion, Failure
 from kvcheck.findings import Finding
+from kvcheck.trace import Trace
 from kvoracle.properties import Category
 
 FORMAT = 1
@@ -45,13 +48,21 @@ class Report:
     settles: int = 0
     unwatched_steps: int = 0
     interrupted: bool = False
-    findings: list[Finding] = field(default_factory=list)
+    error: str | None = None  # Why checking could not go on.
+    seeds: list[int] = field(default_factory=list)  # Of each process, where there were several.
+    findings: list[Finding] = field(default_factory=list)  # Those that no baseline accepts.
     steps_by_configuration: dict[Configuration, int] = field(default_factory=dict)
     unchecked: dict[Configuration, set[str]] = field(default_factory=dict)
     left_out: dict[Configuration, set[Exclusion]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     hard_cases: dict[str, int] = field(default_factory=dict)  # How often each was reached.
     explorations: list[Exploration] = field(default_factory=list)
+    engine: str = ""  # The target's name in a baseline.
+    baseline_path: Path | None = None
+    accepted: list[Finding] = field(default_factory=list)
+    entries_due: list[Entry] = field(default_factory=list)  # Those within what was searched.
+    entries_fired: set[Entry] = field(default_factory=set)
+    no_longer_passing: set[Trace] = field(default_factory=set)
 
     @property
     def steps(self) -> int:
@@ -59,8 +70,49 @@ class Report:
 
     @property
     def failed(self) -> bool:
-        categories = {finding.failure.violation.category for finding in self.findings}
-        return bool(categories if self.waste_fails else categories - {Category.WASTE})
+        return any(map(self.counts, self.findings))
+
+    def counts(self, finding: Finding) -> bool:
+        return self.waste_fails or finding.failure.violation.category is not Category.WASTE
+
+    def stale_entries(self) -> list[Entry]:
+        return [entry for entry in self.entries_due if entry not in self.entries_fired]
+
+    def finding_for(self, failure: Failure, used_to_pass: bool = False) -> Finding | None:
+        return next((known for known in self._alike(used_to_pass) if known.covers(failure)), None)
+
+    def add(self, finding: Finding, accepted: bool) -> list[Finding]:
+        """One that none here covers. Returns those that it replaces."""
+        alike = self._alike(finding.used_to_pass)
+        replaced = [old for old in alike if finding.covers(old.failure)]
+        for old in replaced:
+            (self.findings if old in self.findings else self.accepted).remove(old)
+            finding.page_sizes |= old.page_sizes
+        (self.accepted if accepted else self.findings).append(finding)
+        return replaced
+
+    def absorb(self, other: "Report") -> None:
+        """That of the same search, run beside this one with another seed."""
+        for finding in (*other.findings, *other.accepted):
+            known = self.finding_for(finding.failure, finding.used_to_pass)
+            if known is None or (
+                finding.covers(known.failure) and _length(finding) < _length(known)
+            ):
+                self.add(finding, accepted=finding in other.accepted)
+            else:
+                known.page_sizes |= finding.page_sizes
+        self.seconds = max(self.seconds, other.seconds)
+        self.settles += other.settles
+        self.unwatched_steps += other.unwatched_steps
+        self.interrupted |= other.interrupted
+        self.error = self.error or other.error
+        self.entries_fired |= other.entries_fired
+        for part, steps in other.steps_by_configuration.items():
+            self.steps_by_configuration[part] = self.steps_by_configuration.get(part, 0) + steps
+        for name, times in other.hard_cases.items():
+            self.hard_cases[name] = self.hard_cases.get(name, 0) + times
+        for part, exclusions in other.left_out.items():
+            self.left_out.setdefault(part, set()).update(exclusions)
 
     def sorted_findings(self) -> list[Finding]:
         """The most serious first, and among those the shortest."""
@@ -120,7 +172,14 @@ class Report:
             "not_checked": self.unchecked_operations(),
             "left_out": self.left_out_commands(),
             "target_details": self.details,
+            "seeds": self.seeds or [seed for seed in [self.seed] if seed is not None],
+            "baseline": self.baseline_path and str(self.baseline_path),
+            "accepted": [finding_as_json(finding) for finding in self.accepted],
+            "stale": [entry.as_json() for entry in self.stale_entries()],
         } | self._explored()
+
+    def _alike(self, used_to_pass: bool) -> list[Finding]:
+        return [f for f in (*self.findings, *self.accepted) if f.used_to_pass == used_to_pass]
 
     def _explored(self) -> dict[str, Any]:
         if not (scopes := self.explorations):
@@ -132,6 +191,10 @@ class Report:
             "closed": all(scope.closed for scope in scopes),
             "scopes": [scope.as_json() for scope in scopes],
         }
+
+
+def _length(finding: Finding) -> int:
+    return len(finding.failure.trace.steps)
 
 
 def finding_as_json(finding: Finding) -> dict[str, Any]:
@@ -150,6 +213,8 @@ def finding_as_json(finding: Finding) -> dict[str, Any]:
         "options": dict(setup.options),
         "features": sorted(setup.geometry.features),
         "situation": sorted(failure.situation),
+        "places": sorted(failure.places),
+        "used_to_pass": finding.used_to_pass,
         "message": violation.sentence,
         "differences": [row._asdict() for row in violation.differences],
     }

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvcheck.baseline.entries import Baseline
+from kvcheck.baseline.recheck import recheck
 from kvcheck.bench import Bench
 from kvcheck.budget import Budget
 from kvcheck.configuration import Configuration, Selection
@@ -34,12 +36,23 @@ class Survey(NamedTuple):
     unchecked: dict[Configuration, set[str]]
     waste_fails: bool
     details: dict[str, Any]
+    engine: str
+
+
+class Status(NamedTuple):
+    seconds: float
+    steps: int
+    findings: int
+    activity: str
 
 
 class Search:
     """Keeps `report` current, so that it holds the findings so far whenever the search stops."""
 
-    def __init__(self, worker: Worker, report: Report, out: Path | None) -> None:
+    def __init__(
+        self, worker: Worker, report: Report, out: Path | None, baseline: Baseline | None = None
+    ) -> None:
+        self._baseline = baseline or Baseline()
         self._worker = worker
         self._report = report
         self._out = out
@@ -47,14 +60,14 @@ class Search:
         self._costs: dict[Configuration, float] = {}
         self._budget = Budget()
         self._hangs_left = 0
-        self.activity = "loading"
+        self._activity = "loading"
         self._shift_began: tuple[float, int] | None = None
 
     def run(self, driver: Driver, selection: Selection, budget: Budget, seed: int) -> None:
         report, self._budget = self._report, budget
         found = self._worker.run(_survey, driver, selection)
         self._costs, report.unchecked = found.costs, found.unchecked
-        report.details = found.details
+        report.details, report.engine = found.details, found.engine
         report.waste_fails |= found.waste_fails
         report.steps_by_configuration = dict.fromkeys(self._costs, 0)
         report.left_out = self._excluded
@@ -64,6 +77,7 @@ class Search:
             for case in LAYERS[configuration.layer].hard_cases
             if case.is_possible_with(configuration.features)
         }
+        self._consult_baseline(selection)
         last_busy = 0
         for number, shift in enumerate(driver.shifts(self._costs, budget, report)):
             steps_before = report.steps
@@ -77,17 +91,35 @@ class Search:
             if number - last_busy > _IDLE_SHIFTS:
                 return
 
-    def progress(self) -> tuple[float, int]:
-        """Seconds and steps, with those of the shift that is being worked."""
+    def status(self) -> Status:
+        """With the shift that is being worked."""
         seconds, steps = self._report.seconds, self._report.steps
-        if self._shift_began is None:
-            return seconds, steps
-        began, steps_before = self._shift_began
-        return seconds + time.monotonic() - began, steps + self._worker.step_count - steps_before
+        if self._shift_began is not None:
+            began, steps_before = self._shift_began
+            seconds += time.monotonic() - began
+            steps += self._worker.step_count - steps_before
+        return Status(seconds, steps, len(self._report.findings), self._activity)
+
+    def _consult_baseline(self, selection: Selection) -> None:
+        report, self._activity = self._report, "replaying the baseline"
+        self._baseline = baseline = self._baseline.for_engine(report.engine)
+        report.baseline_path = baseline.path
+        for due, failures, regressions in recheck(
+            self._worker, baseline, self._costs, selection.options
+        ):
+            for failure in failures:
+                self._record(failure, cost=1, shrink=bool(baseline.new_places(failure)))
+            report.entries_due.append(due)
+            report.no_longer_passing.update(regressions)
+            for failure in regressions.values():
+                # Not shrunk, or it could slip into the accepted fault.
+                is_hidden = not baseline.new_places(failure)
+                if is_hidden and not report.finding_for(failure, used_to_pass=True):
+                    self._add(Finding(failure, used_to_pass=True))
 
     def _take(self, shift: Shift) -> None:
         worker, report = self._worker, self._report
-        self.activity = str(replace(shift.configuration, options=()))
+        self._activity = str(replace(shift.configuration, options=()))
         failures: list[Failure] = []
         worker.on_event = failures.append
         self._shift_began = began, steps_before = time.monotonic(), worker.step_count
@@ -109,12 +141,15 @@ class Search:
                 report.steps_by_configuration[shift.configuration] += (
                     worker.step_count - steps_before
                 )
+            self._excluded[shift.configuration].update(
+                failure.exclusion for failure in failures if failure.ends_sequence
+            )
             while failures and len(report.findings) < self._budget.findings:
-                self._record(failures.pop(0), shift.configuration, shrink=True)
+                self._record(failures.pop(0), self._costs[shift.configuration], shrink=True)
             interrupted = False
         finally:
             for failure in failures if interrupted else ():
-                self._record(failure, shift.configuration, shrink=False)
+                self._record(failure, cost=1, shrink=False)
 
     def _work(self, shift: Shift) -> Worked:
         try:
@@ -123,13 +158,11 @@ class Search:
             self._worker.run(work, replace(shift, watched=True))  # The same seed, now journalled.
             raise CheckError("the worker was lost in a sequence that then ran to its end") from None
 
-    def _record(self, failure: Failure, configuration: Configuration, shrink: bool) -> None:
-        if failure.ends_sequence:
-            self._excluded[configuration].add(failure.exclusion)
+    def _record(self, failure: Failure, cost: float, shrink: bool) -> None:
         if self._is_known(failure):
             return
-        self.activity = f"shrinking {failure.violation.name} in {failure.operation}"
-        costly = _is_hang(failure) or self._costs[configuration] > 10
+        self._activity = f"shrinking {failure.violation.name} in {failure.operation}"
+        costly = _is_hang(failure) or cost > 10
         # Less where each attempt is slow, or the finding is plain from its last step alone.
         self._hangs_left = _MOST_HANGS
         effort = EFFORT // 10 if costly or not failure.ends_sequence else EFFORT
@@ -146,20 +179,16 @@ class Search:
                 self._add(Finding(reducer.best))
 
     def _is_known(self, failure: Failure) -> bool:
-        for finding in self._report.findings:
-            if finding.covers(failure):
-                finding.page_sizes.add(failure.trace.setup.geometry.page_size)
-                return True
-        return False
+        self._report.entries_fired.update(self._baseline.matching(failure))
+        if known := self._report.finding_for(failure):
+            known.page_sizes.add(failure.trace.setup.geometry.page_size)
+        return known is not None
 
     def _add(self, finding: Finding) -> None:
-        findings = self._report.findings
-        for superseded in [old for old in findings if finding.covers(old.failure)]:
-            findings.remove(superseded)
-            finding.page_sizes |= superseded.page_sizes
-            if superseded.trace_path is not None:
-                superseded.trace_path.unlink(missing_ok=True)
-        findings.append(finding)
+        accepted = not finding.used_to_pass and not self._baseline.new_places(finding.failure)
+        for replaced in self._report.add(finding, accepted):
+            if replaced.trace_path is not None:
+                replaced.trace_path.unlink(missing_ok=True)
         if self._out is not None:
             finding.save(self._out, self._report.target)
 
@@ -180,6 +209,7 @@ def _survey(bench: Bench, driver: Driver, selection: Selection) -> Survey:
         {c: Walk(bench, c, Picks(b"")).lockstep.unchecked_operations() for c in configurations},
         target.waste_fails,
         target.details(),
+        target.engine_name,
     )
 
 

@@ -24,7 +24,7 @@ _FORMS: dict[type, tuple[re.Pattern[str], str]] = {
     Tokens: (re.compile(rf"{_NUMBER}\*{_NUMBER}"), "a token and its count such as 0*8"),
     NextToken: (re.compile(rf"{_NAME}:{_NUMBER}"), "a request and its next token such as a:0"),
 }
-_SPACE_INSIDE_A_WORD = re.compile(r"\s*([+*:=\[])\s*|\s+(\])")
+_SPACE_INSIDE_A_WORD = re.compile(r" ?([+*:=\[]) ?| (\])")
 
 
 def format_command(command: Command) -> str:
@@ -39,7 +39,8 @@ def format_command(command: Command) -> str:
 
 
 def split_words(line: str) -> list[str]:
-    return _SPACE_INSIDE_A_WORD.sub(lambda match: match[1] or match[2], line).lower().split()
+    spaced = " ".join(line.lower().split())
+    return _SPACE_INSIDE_A_WORD.sub(lambda match: match[1] or match[2], spaced).split()
 
 
 def parse_command(words: list[str], kinds: Mapping[str, type[Command]]) -> Command:

@@ -3,27 +3,36 @@
 A trace is data. It is parsed, never executed, and cannot name code to load.
 """
 
-import codecs
 import re
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from kvcheck.configuration import Setup
 from kvcheck.errors import CheckError
+from kvcheck.files import read_text
 from kvcheck.syntax import format_command, parse_command, parse_value, split_words, suggestion
 from kvoracle import Feature, Geometry, Variant
 from kvoracle.cache.commands import CACHE_COMMANDS
-from kvoracle.commands import ALLOCATOR_COMMANDS, Command
+from kvoracle.commands import ALLOCATOR_COMMANDS, Allocation, Command, growths
 from kvoracle.properties import PROPERTIES
 
 FORMAT = 1
-MAX_BYTES = 1 << 24
+MAX_STEPS = 250_000
 MAX_SLOTS = 1 << 24
+MAX_PAGE_SIZE = 4096
+MAX_WINDOW = 1 << 16
+MAX_LINE = 1 << 16  # Characters, comment aside.
 
 _MAGIC = "kvcheck-trace"
+_LINE = re.compile(r"^[^\S\n]*+([^\s#][^#\n]*+)", re.MULTILINE)  # One with more than a comment.
+_STEP_NUMBER = re.compile(r"^[0-9]+\.\s+(?=\S)")  # As a report prints it.
+_MOST_LINES = MAX_STEPS + 1000
+_TOO_LONG = f"a trace may have at most {MAX_STEPS:,} steps"
 _COMMANDS = {
     "allocator": {kind.verb: kind for kind in ALLOCATOR_COMMANDS},
     "cache": {kind.verb: kind for kind in CACHE_COMMANDS},
@@ -76,26 +85,25 @@ def format_trace(trace: Trace, shows: str | None = None, comments: Iterable[str]
 
 
 def read_trace(path: Path) -> TraceFile:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise CheckError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise CheckError(f"{path}: a trace may have at most {MAX_BYTES >> 20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only comments can hold anything but ASCII, so their encoding does not matter.
-    return parse_trace(data.decode("utf-16" if wide else "utf-8-sig", "replace"), str(path))
+    return parse_trace(read_text(path, "a trace"), str(path))
 
 
-def parse_trace(text: str, source: str = "trace") -> TraceFile:
-    parser = _Parser()
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+def parse_trace(text: str, source: str = "trace", first_line: int = 1) -> TraceFile:
+    parser, number, counted_to = _Parser(), first_line, 0
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    lines = list(islice(_LINE.finditer(text), _MOST_LINES + 1))
+    if len(lines) > _MOST_LINES:  # Told without parsing them all.
+        raise CheckError(f"{source}: {_TOO_LONG}")
+    for line in lines:
+        number, counted_to = number + text.count("\n", counted_to, line.start()), line.start()
         try:
-            if words := split_words(line.partition("#")[0]):
-                parser.read(words, number)
+            if len(content := line[1].rstrip()) > MAX_LINE:
+                raise ValueError(f"a line may have at most {MAX_LINE:,} characters")
+            parser.read(split_words(_STEP_NUMBER.sub("", content)), number)
         except ValueError as error:
-            raise CheckError(f"{source}:{number}: {error}") from error
+            cause = textwrap.shorten(str(error), 200, placeholder="...", break_on_hyphens=False)
+            raise CheckError(f"{source}:{number}: {cause}") from error
     try:
         return parser.finish()
     except ValueError as error:
@@ -129,7 +137,12 @@ class _Parser:
             kinds = _COMMANDS[self.header.get("layer", "allocator")]
             if words[0] not in kinds and (hint := suggestion(key, _HEADER)) and not self.steps:
                 raise ValueError(f"unknown header {words[0]!r}{hint}")
-            self.steps[line_number] = parse_command(words, kinds)
+            if len(self.steps) == MAX_STEPS:
+                raise ValueError(_TOO_LONG)
+            step = self.steps[line_number] = parse_command(words, kinds)
+            # Some engines fill a buffer for the whole demand before they refuse it.
+            if isinstance(step, Allocation) and sum(n for _, n in growths(step)) > 4 * MAX_SLOTS:
+                raise ValueError(f"a step may ask for at most {4 * MAX_SLOTS:,} slots")
 
     def finish(self) -> TraceFile:
         header = self.header
@@ -149,8 +162,6 @@ class _Parser:
             raise ValueError("a host tier needs a host-pages line, of 1 or more")
         if layer == "cache" and geometry.variant is not Variant.SINGLE and not window:
             raise ValueError(f"a {geometry.variant} cache needs a window line, of 1 or more")
-        if max(pages, swa_pages, *host) * geometry.page_size > MAX_SLOTS:
-            raise ValueError(f"a pool may have at most {MAX_SLOTS:,} slots")
         if not self.steps:
             raise ValueError("it has no steps")
         setup = Setup(layer, geometry, tuple(self.options.items()))
@@ -181,6 +192,12 @@ class _Parser:
         if key in self.header:
             raise ValueError(f"{key} is given twice")
         self.header[key] = parse_value(text, _HEADER[key])
+        most = {"page-size": MAX_PAGE_SIZE, "window": MAX_WINDOW}.get(key)
+        if most and self.header[key] > most:
+            raise ValueError(f"{key} may be at most {most:,}")
+        pages = max((n for name, n in self.header.items() if name.endswith("pages")), default=0)
+        if pages * self.header.get("page-size", 1) > MAX_SLOTS:
+            raise ValueError(f"a pool may have at most {MAX_SLOTS:,} slots")
         if key == "layer" and text not in _COMMANDS:
             raise ValueError(f"unknown layer {text!r}: choose {' or '.join(_COMMANDS)}")
         if key == "shows" and text not in PROPERTIES:

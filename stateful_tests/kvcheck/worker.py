@@ -55,6 +55,23 @@ def emit(event: object) -> None:
     _to_parent.send(("event", event))
 
 
+def process_context(target_name: str, device: str) -> Any:
+    """Loading takes seconds and a fork takes milliseconds, but CUDA does not survive one."""
+    if device != "cpu" or sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    torch.set_num_threads(1)
+    load_target(target_name, device)
+    with SyncWatch(emulate=True):  # Its proof of sight, too, is inherited.
+        pass
+    return multiprocessing.get_context("fork")
+
+
+def die_with_parent() -> None:
+    """Or a child that hangs would outlive a parent that is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 class Worker:
     def __init__(
         self,
@@ -69,13 +86,7 @@ class Worker:
         self.on_tick: Callable[[], None] = lambda: None
         self._target = target_name, device, prepare
         self._child: tuple[BaseProcess, Connection] | None = None
-        # Loading takes seconds and a fork takes milliseconds, but CUDA does not survive one.
-        self._forks = device == "cpu" and sys.platform == "linux"
-        if self._forks:
-            torch.set_num_threads(1)
-            load_target(target_name, device)
-            with SyncWatch(emulate=True):  # Its proof of sight, too, is inherited.
-                pass
+        self._context = process_context(target_name, device)
         self._folder = tempfile.TemporaryDirectory(prefix="kvcheck-")
         self._journal_path = Path(self._folder.name) / "journal"
         self._journal = SharedJournal(self._journal_path)
@@ -126,9 +137,10 @@ class Worker:
         return TargetLost(Failure(last.trace, broken, last.operation, last.situation))
 
     def _start(self) -> tuple[BaseProcess, Connection]:
-        context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
+        context = self._context
         ours, theirs = context.Pipe()
-        arguments = theirs, ours if self._forks else None, self._journal_path, *self._target
+        inherited = ours if context.get_start_method() == "fork" else None
+        arguments = theirs, inherited, self._journal_path, *self._target
         process = context.Process(target=_serve, args=arguments, daemon=True)
         process.start()
         theirs.close()
@@ -158,8 +170,7 @@ def _serve(
         inherited.close()  # Or the parent's end would never be seen to close.
     for stop in (signal.SIGINT, signal.SIGTERM):  # The parent's to handle, and not a crash.
         signal.signal(stop, signal.SIG_IGN)
-    if sys.platform == "linux":  # Or a child that hangs would outlive a parent that is killed.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.dup2(2, 1)  # What a target prints must not mix with a report.
     torch.set_num_threads(1)

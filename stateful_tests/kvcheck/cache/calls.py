@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvcheck.allocator.adapter import AllocatorEngine
-from kvcheck.monitor import location
+from kvcheck.sites import site
 from kvcheck.sync.observer import suspended
 from kvoracle import AllocatorSnapshot, Geometry, Variant, Violation, properties
 from kvoracle import commands as c
@@ -63,9 +63,8 @@ class CallSpy:
                 broken = judge_free(geometry, kind, slots, read())
             for contract, offenders in broken:
                 caller = sys._getframe(1)
-                where = location(caller.f_code.co_filename, caller.f_lineno)
-                site = f"{kind.verb} at {where} in {caller.f_code.co_name}"
-                row = site, contract, f"broken by slots {offenders}"
+                where = site(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
+                row = f"{kind.verb} at {where}", contract, f"broken by slots {offenders}"
                 self.violations.append(properties.ContractBroken([row]))
             return method(args[0] if segments is None else segments, *args[1:], **kwargs)
 

@@ -70,6 +70,8 @@ def work(bench: Bench, shift: Shift) -> Worked:
 class Driver(ABC):
     """It is sent to the worker once, to choose configurations, and otherwise stays here."""
 
+    ends = False  # By itself, with no budget.
+
     def configurations(self, bench: Bench, selection: Selection) -> list[Configuration]:
         return bench.configurations(selection)
 

@@ -36,6 +36,7 @@ class State(NamedTuple):
 @dataclass(frozen=True)
 class Explore(Driver):
     depth: int | None = None  # Left out, the scope's own.
+    ends = True
 
     def configurations(self, bench: Bench, selection: Selection) -> list[Configuration]:
         """Options that were not chosen take their first value."""

@@ -23,6 +23,7 @@ class Walk:
         picks: Picks,
         excluded: Container[Exclusion] = (),
         watched: bool = True,
+        favoured: tuple[type[Command], ...] = (),
     ) -> None:
         self._layer = layer = LAYERS[configuration.layer]
         setup = Setup(
@@ -31,6 +32,7 @@ class Walk:
         self.lockstep = bench.start(setup, watched)
         self._generator = layer.generator(self.lockstep)
         self._excluded = excluded
+        self._favoured = favoured
         self.shuffle(picks)
 
     def shuffle(self, picks: Picks) -> None:
@@ -44,21 +46,25 @@ class Walk:
 
         def emphasis(move: Move) -> int:
             drawn = picks.one_of((1, 1, _FAVOUR, 0) if move.optional else (1, 2))
-            return _FAVOUR if move.kind in leads else drawn
+            return _FAVOUR if move.kind in (*leads, *self._favoured) else drawn
 
         moves = self._generator.moves()
         self._deck = [move.propose for move in moves for _ in range(move.weight * emphasis(move))]
 
     def step(self, picks: Picks) -> list[Failure]:
-        """Do something that a legal caller might: of a few, one that reaches a new hard case."""
+        chosen = self.choose(picks)
+        return [] if chosen is None else self.lockstep.step(*chosen)
+
+    def choose(self, picks: Picks) -> tuple[Command, Situation] | None:
+        """Something that a legal caller might do: of a few, one that reaches a new hard case."""
         lockstep = self.lockstep
         if (chosen := self._first_legal(self._propose, picks)) is None:
-            return []
+            return None
         for _ in range(self._layer.lookahead - 1):
             other = self._first_legal(self._propose, picks)
             if other and not lockstep.reached.issuperset(lockstep.hard_cases(*other)):
-                return lockstep.step(*other)
-        return lockstep.step(*chosen)
+                return other
+        return chosen
 
     def breach(self, picks: Picks) -> list[Failure]:
         """Break exactly one contract, if this state allows it."""

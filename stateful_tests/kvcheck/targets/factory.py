@@ -10,6 +10,7 @@ from typing import Any
 from kvcheck.allocator.adapter import AllocatorEngine
 from kvcheck.configuration import Setup
 from kvcheck.errors import CheckError
+from kvcheck.files import project_folder
 from kvcheck.monitor import Monitor, one_line
 from kvcheck.protocol import Allocator, Cache, Engine
 from kvcheck.targets.adapted.conformance import AdapterFault
@@ -22,7 +23,7 @@ _ARGUMENTS = ("variant", "size", "size_swa", "page_size", "device")
 
 
 def load_users_target(name: str, device: str) -> Target:
-    sys.path.insert(0, str(Path.cwd()))
+    sys.path[:0] = str(Path.cwd()), str(project_folder())
     try:
         named = pkgutil.resolve_name(name)
         if isinstance(named, type) and issubclass(named, Engine):

@@ -1,0 +1,1 @@
+"""Findings that a project has accepted, so that only new ones fail its runs."""

@@ -1,0 +1,118 @@
+"""The baseline as a TOML file, which people edit. An update keeps all that they have written."""
+
+from collections.abc import Callable, Container, Iterable
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from kvcheck.baseline.entries import Baseline, Entry
+from kvcheck.configuration import LayerName
+from kvcheck.errors import CheckError
+from kvcheck.files import read_text, write_text
+from kvcheck.syntax import suggestion
+from kvcheck.trace import Trace, format_trace, parse_trace
+from kvcheck.values import boolean, known_key, listed, one_of, parse_toml, text
+from kvoracle import Variant
+from kvoracle.properties import PROPERTIES
+
+FORMAT = 1
+_TRACE_HEADER = "kvcheck-trace 1"  # Of every trace in a baseline of this format.
+_NEW_FILE = f"""\
+# Findings that kvcheck accepts. Delete an entry once its fault is mended.
+format = {FORMAT}
+"""
+
+
+def read_baseline(path: Path) -> Baseline:
+    content = {key.lower(): value for key, value in parse_toml(_read(path), path).items()}
+    version = content.pop("format", None)
+    if type(version) is int and version > FORMAT:
+        raise CheckError(f"{path}: format {version} needs a newer kvcheck; this one reads {FORMAT}")
+    if version != FORMAT:
+        raise CheckError(f"{path}: not a baseline: it must begin with 'format = {FORMAT}'")
+    tables = content.pop("accepted", [])
+    for key in content:
+        raise CheckError(f"{path}: unknown key {key!r}{suggestion(key, ['accepted'])}")
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise CheckError(f"{path}: each entry must begin with [[accepted]]")
+    entries = []
+    for number, table in enumerate(tables, 1):
+        try:
+            entries.append(_entry(table))
+        except ValueError as error:
+            raise CheckError(f"{path}: entry {number}: {error}") from error
+    return Baseline(path, tuple(entries))
+
+
+def update_baseline(
+    path: Path, engine: str, added: Iterable[Entry], now_failing: Container[Trace]
+) -> None:
+    source = _read(path) if path.exists() else _NEW_FILE
+    document: Any = tomlkit.parse(source)
+    name = next((key for key in document if key.lower() == "accepted"), "accepted")
+    tables = document.get(name, [])
+    for table in tables:
+        passing: Any = next((value for key, value in table.items() if key.lower() == "passing"), [])
+        entry = _entry(table.unwrap())
+        for index, trace in reversed(list(enumerate(entry.passing))):
+            if entry.engine == engine and trace in now_failing:
+                del passing[index]
+    if isinstance(tables, tomlkit.items.Array):  # Written inline, as `accepted = [...]`.
+        tables.extend(map(_fields, added))
+        write_text(path, tomlkit.dumps(document))
+        return
+    new = (f"\n[[{name}]]\n{tomlkit.dumps(_fields(entry))}" for entry in added)
+    write_text(path, "".join([tomlkit.dumps(document).rstrip("\n"), "\n", *new]))
+
+
+def _read(path: Path) -> str:
+    return read_text(path, "a baseline", errors="strict")
+
+
+def _entry(table: dict[str, Any]) -> Entry:
+    fields = {}
+    for key, value in table.items():
+        name = known_key(key, _READERS)
+        try:
+            fields[name] = _READERS[name](value)
+        except (ValueError, CheckError) as error:
+            raise ValueError(f"{name}: {error}") from error
+    for name in ("engine", "property"):
+        if name not in fields:
+            raise ValueError(f"it has no {name}")
+    return Entry(**fields)
+
+
+def _fields(entry: Entry) -> dict[str, Any]:
+    fields = {key: value for key, value in entry.as_json().items() if value not in (None, [])}
+    if entry.trace is not None:
+        fields["trace"] = _one_line(entry.trace)
+    if entry.passing:
+        passing = fields["passing"] = tomlkit.array().multiline(True)
+        passing.extend(map(_one_line, entry.passing))
+    return fields
+
+
+def _one_line(trace: Trace) -> str:
+    return "; ".join(filter(None, format_trace(trace).splitlines()[1:]))
+
+
+def _trace(value: Any) -> Trace:
+    lines = text(value).replace(";", "\n")
+    return parse_trace(f"{_TRACE_HEADER} \n{lines}", "part", first_line=0).trace
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "engine": text,
+    "property": one_of(PROPERTIES),
+    "operation": text,
+    "layer": one_of(LayerName),
+    "variant": one_of(Variant),
+    "paged": boolean,
+    "situation": lambda value: frozenset(listed(text)(value)),
+    "place": text,
+    "reason": text,
+    "trace": _trace,
+    "passing": lambda value: tuple(listed(_trace)(value)),
+}

@@ -1,0 +1,37 @@
+"""`--update-baseline`: accept what a run has found."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from kvcheck.baseline.entries import Baseline, Entry
+from kvcheck.baseline.file import update_baseline
+from kvcheck.baseline.lookalikes import find_lookalikes
+from kvcheck.failures import Failure
+from kvcheck.report import Report
+from kvcheck.trace import Trace
+from kvcheck.worker import TargetLost, Worker
+
+
+def accept_findings(path: Path, known: Baseline, report: Report, worker: Worker) -> int:
+    """Returns the number of entries that it added."""
+    baseline, added = known.for_engine(report.engine), list[Entry]()
+    for finding in report.sorted_findings():
+        failure = finding.failure
+        for place in baseline.new_places(failure):
+            entry = Entry.of(failure, report.engine, place)
+            added.append(replace(entry, passing=_lookalikes(worker, failure)))
+            baseline = Baseline(path, (*baseline.entries, entry))
+    update_baseline(path, report.engine, added, report.no_longer_passing)
+    report.accepted += report.findings
+    report.findings, report.baseline_path = [], path
+    return len(added)
+
+
+def _lookalikes(worker: Worker, failure: Failure) -> tuple[Trace, ...]:
+    # A sync or an exception is told by its line, and after waste the command is still searched.
+    if not failure.ends_sequence or failure.is_located:
+        return ()
+    try:
+        return worker.run(find_lookalikes, failure)
+    except TargetLost:
+        return ()

@@ -1,0 +1,79 @@
+"""One search, from its arguments to its report: the same for the command line and for pytest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from kvcheck.arguments import SearchArguments, choose_seed
+from kvcheck.baseline.entries import Baseline
+from kvcheck.baseline.file import read_baseline
+from kvcheck.budget import Budget
+from kvcheck.configuration import Selection
+from kvcheck.drivers.base import Driver
+from kvcheck.errors import CheckError
+from kvcheck.report import Report
+from kvcheck.search import Search, Status
+from kvcheck.worker import HANG_SECONDS, Worker
+
+Show = Callable[[Callable[[], Status]], None]  # Called often, and asks when it wants to know.
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A target, and how it is run and judged."""
+
+    target: str
+    device: str
+    hang_seconds: float
+    waste_fails: bool
+
+    @classmethod
+    def of(cls, arguments: SearchArguments) -> Self:
+        return cls(
+            "builtin" if arguments.target is None else arguments.target,
+            str(arguments.device or "cpu"),
+            arguments.hang_seconds or HANG_SECONDS,
+            bool(arguments.fail_on_waste),
+        )
+
+    def worker(self) -> Worker:
+        return Worker(self.target, self.device, self.hang_seconds)
+
+    def report(self) -> Report:
+        return Report(self.target, self.device, waste_fails=self.waste_fails)
+
+
+@dataclass(frozen=True)
+class Plan:
+    subject: Subject
+    driver: Driver
+    selection: Selection
+    budget: Budget
+    seed: int
+    baseline: Baseline
+
+    @classmethod
+    def of(cls, arguments: SearchArguments, driver: Driver) -> Self:
+        path, baseline = arguments.baseline, Baseline()
+        if path is not None and (path.exists() or not arguments.update_baseline):
+            baseline = read_baseline(path)
+        budget, seed = arguments.budget(unbounded=driver.ends), choose_seed(arguments.seed)
+        return cls(Subject.of(arguments), driver, arguments.selection(), budget, seed, baseline)
+
+    def carry_out(self, out: Path | None, show: Show = lambda status: None) -> Report:
+        """An interrupt, or an error after a finding, is noted in the report and not raised."""
+        worker, report = self.subject.worker(), self.subject.report()
+        report.seed = self.seed
+        search = Search(worker, report, out, self.baseline)
+        worker.on_tick = lambda: show(search.status)
+        try:
+            with worker:
+                search.run(self.driver, self.selection, self.budget, self.seed)
+        except KeyboardInterrupt:
+            report.interrupted = True
+        except CheckError as error:
+            if not report.findings:
+                raise
+            report.interrupted, report.error = True, str(error)
+        return report

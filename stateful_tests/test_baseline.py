@@ -1,0 +1,150 @@
+"""A baseline keeps known faults quiet, and nothing else."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvcheck.baseline.file import read_baseline
+from kvcheck.errors import CheckError
+from kvcheck.sites import anchored
+from kvcheck.targets import load_target
+
+BASELINE = Path("kvcheck-baseline.toml")
+RELEASED = Path(__file__).with_name("baselines") / "format-1.toml"
+ENGINE = """
+import kvpool
+
+class Mine(kvpool.HybridAllocator):
+    def free_segment(self, x, *, start_pos):
+        {0}
+        super().free_segment(x, start_pos=start_pos)
+
+    def leak_peers(self, x):
+        self.clear_full_to_swa_mapping(x)
+        self.free_full(x)
+
+def build(variant, size, size_swa, page_size, device):
+    return Mine(size, size_swa, page_size, device) if variant == "hybrid" else None
+"""
+SYNC = "x = x[x > 0]"
+LEAK_OF_THREE = "if len(x) == 3: return self.leak_peers(x)"
+
+
+@pytest.fixture
+def check(command, monkeypatch):
+    """Writes the engine with those lines in `free_segment`, as a new commit would, and runs."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*lines, flags="", seed=1):
+        Path("mine.py").write_text(ENGINE.format("\n        ".join(lines)))
+        sys.modules.pop("mine", None)
+        load_target.cache_clear()
+        anchored.cache_clear()
+        words = f"run mine:build --page-size 1 --steps 400 --seed {seed} --json r.json {flags}"
+        status, output = command(words)
+        return status, output, json.loads(Path("r.json").read_text())
+
+    return run
+
+
+def test_a_known_sync_is_quiet_wherever_its_line_moves_and_a_new_one_is_not(check):
+    assert check(SYNC)[0] == 1
+    assert check(SYNC, flags="--update-baseline")[0] == 0
+    status, output, report = check("# A comment.", "pass", f"{SYNC}  # Another.", seed=2)
+    assert (status, report["findings"], report["stale"]) == (0, [], [])
+    assert [finding["property"] for finding in report["accepted"]] == ["sync.host_wait"]
+    assert "no new finding" in output
+    for new in ("len(x) and x[0].item()", SYNC):
+        status, _, report = check(SYNC, new)
+        assert (status, report["stale"]) == (1, [])
+        assert len(report["findings"][0]["places"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("new", "used_to_pass"),
+    [
+        ("if len(x) == 1: return self.leak_peers(x)", True),
+        ("if self.in_free_group and len(x): return self.leak_peers(x)", True),
+        ("if len(x) == 2: return self.free_swa(x)", False),  # The other pool leaks.
+    ],
+)
+def test_a_new_leak_in_the_method_of_a_known_one_fails(check, new, used_to_pass):
+    assert check(LEAK_OF_THREE, flags="--update-baseline")[0] == 0
+    assert check(LEAK_OF_THREE, seed=2)[0] == 0
+    status, _, report = check(LEAK_OF_THREE, new)
+    assert status == 1
+    assert used_to_pass in [finding["used_to_pass"] for finding in report["findings"]]
+    assert check(LEAK_OF_THREE, new, flags="--update-baseline")[0] == 0
+    assert check(LEAK_OF_THREE, new)[0] == 0
+
+
+def test_an_entry_that_no_longer_fires_is_reported_and_an_update_keeps_every_edit(check):
+    check(SYNC, flags="--update-baseline")
+    edited = BASELINE.read_text().replace('reason = ""', '# Ask Ada.\nreason = "caf\xe9"  # Soon.')
+    BASELINE.write_text(edited)
+    status, output, report = check("pass")
+    assert (status, [entry["reason"] for entry in report["stale"]]) == (0, ["caf\xe9"])
+    assert "No longer fires: sync.host_wait in free_segment, hybrid, page size 1," in output
+    assert f"mine.py in free_segment: {SYNC}" in output
+    check(LEAK_OF_THREE, flags="--update-baseline")
+    assert BASELINE.read_text().startswith(edited)
+    assert "page.leaked" in {entry.property for entry in read_baseline(BASELINE).entries}
+
+
+def test_an_entry_is_for_one_engine_and_is_stale_only_where_it_was_searched(command):
+    entry = '[[accepted]]\nengine = "{}"\nproperty = "page.leaked"\npaged = true\n'
+    faulty = "run faulty_engines:build -o fault=LeaksPeers --steps 300 --seed 1 --page-size"
+    BASELINE.write_text("format = 1\n" + entry.format("sglang"))
+    assert command(faulty, 2)[0] == 1
+    BASELINE.write_text("format = 1\n" + entry.format("faulty_engines:build"))
+    assert command(faulty, 2)[0] == 0
+    status, output = command(faulty, 1)
+    assert (status, "fire" in output) == (1, False)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\n\n  ").replace("property", "Property").encode(),
+        lambda text: text.replace('"hybrid"', '" Hybrid"').rstrip().encode(),
+    ],
+)
+def test_a_released_baseline_opens_whole_however_it_is_saved(save, tmp_path):
+    (tmp_path / "b").write_bytes(save(RELEASED.read_text()))
+    entries = read_baseline(tmp_path / "b").entries
+    assert entries == read_baseline(RELEASED).entries
+    assert [(e.property, len(e.trace.steps), len(e.passing)) for e in entries] == [
+        ("refusal.changed_state", 2, 1),
+        ("sync.host_wait", 2, 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("format = 1", "format = 2", "format 2 needs a newer kvcheck"),
+        ("format = 1", "", "not a baseline"),
+        ("paged = true", "paged = ", "not valid TOML: Invalid value (at line 10"),
+        ("paged = true", 'paged = "yes"', "entry 1: paged: expected true or false"),
+        ("sync.host_wait", "sync.hostwait", "entry 2: property: there is no 'sync.hostwait' (did"),
+        ("operation", "operaton", "unknown key 'operaton' (did you mean operation?)"),
+        ('engine = "sglang"', "", "entry 1: it has no engine"),
+        ("alloc_full a+2", "aloc_full a+2", "entry 1: trace: part:8: unknown command"),
+        ("[[accepted]]", "[[acepted]]", "did you mean accepted?"),
+    ],
+)
+def test_a_bad_baseline_gives_the_cause_and_is_left_alone(old, new, cause, command):
+    BASELINE.write_text(text := RELEASED.read_text().replace(old, new))
+    status, output = command("run --update-baseline")
+    assert (status, BASELINE.read_text()) == (2, text)
+    assert cause in output
+
+
+def test_a_baseline_that_was_named_must_exist(tmp_path):
+    with pytest.raises(CheckError, match="cannot read"):
+        read_baseline(tmp_path / "missing.toml")

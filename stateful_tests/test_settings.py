@@ -1,0 +1,84 @@
+"""`[tool.kvcheck]` in pyproject.toml."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvcheck.arguments import SearchArguments
+from kvcheck.settings import find_settings
+
+SETTINGS = """\
+[tool.kvcheck]
+target = "faulty_engines:build"
+page-size = 2
+steps = 200
+seed = 1
+out = "traces"
+json = "report.json"
+options = { fault = "LeaksPeers" }
+"""
+
+
+def test_they_apply_from_any_folder_of_the_project(command, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("pyproject.toml").write_text(SETTINGS)
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    assert command("run")[0] == 1
+    report = json.loads(Path("../report.json").read_text())
+    assert (report["target"], report["steps"]) == ("faulty_engines:build", 200)
+    assert report["findings"][0]["trace"].startswith("../traces/")
+    assert command("replay", report["findings"][0]["trace"])[0] == 1
+
+
+def test_the_command_line_wins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("pyproject.toml").write_text(SETTINGS)
+    filled = find_settings().fill(SearchArguments(seconds=2.0, seed=0, option=["fault=Sound"]))
+    assert (filled.seconds, filled.steps, filled.seed) == (2.0, None, 0)
+    assert (filled.page_size, filled.option) == ([2], ["fault=Sound"])
+    assert find_settings().fill(SearchArguments("builtin")).option == []
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: f"# caf\xe9\n{text}".encode("cp1252"),
+        lambda text: text.replace("page-size = 2", "  Page_Sizes = [2]  # Small.").encode(),
+    ],
+)
+def test_a_file_as_people_save_it(save, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("pyproject.toml").write_text(SETTINGS)
+    clean = find_settings()
+    Path("pyproject.toml").write_bytes(save(SETTINGS))
+    assert find_settings() == clean
+
+
+def test_a_broken_file_that_has_none_is_ignored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("pyproject.toml").write_text('[project\ndependencies = ["kvcheck"]')
+    assert find_settings().values == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("step = 1", "[tool.kvcheck]: unknown key 'step' (did you mean steps?)"),
+        ('steps = "many"', "steps: expected a whole number of 1 or more, not 'many'"),
+        ("steps = 1\nseconds = 1", "give seconds or steps, not both"),
+        ('device = "tpu"', "device: there is no 'tpu'"),
+        ('options = "a=b"', "options: expected a table"),
+        ("jobs = 0", "jobs: expected a whole number"),
+        ("target = sglang", "pyproject.toml is not valid TOML: Invalid value (at line 2"),
+        ('baseline = "gone.toml"', "cannot read gone.toml"),
+    ],
+)
+def test_a_bad_setting_gets_its_cause(command, line, cause):
+    Path("pyproject.toml").write_text(f"[tool.kvcheck]\n{line}\n")
+    status, output = command("run")
+    assert status == 2
+    assert cause in output
