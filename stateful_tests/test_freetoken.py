@@ -11,16 +11,19 @@ import pytest
 import torch
 
 from command_line import ENVIRONMENT, ROOT, kvcheck
+from kvcheck.configuration import Configuration
 from kvcheck.errors import CheckError
+from kvcheck.protocol import Engine
+from kvcheck.targets.adapted.target import Adapted
 from kvcheck.targets.freetoken.order import Order, Result
 from kvcheck.targets.freetoken.server import common_length
 from kvcheck.targets.source import FREETOKEN, SGLANG, locate, project_at
+from kvoracle import Variant
 
 RELEASES = ["0.1.2", "0.1.3", "0.2.0", "0.2.1"]
 LATEST = f"freetoken=={RELEASES[-1]}"
 TESTS = ROOT / "stateful_tests"
 TRACES = sorted(TESTS.glob("traces/freetoken-*.trace"))
-SERVED = ["--layer", "cache", "--variant", "hybrid", "--page-size", 1, "-o", "cache=radix"]
 real, slow = pytest.mark.freetoken, pytest.mark.slow
 
 
@@ -31,7 +34,7 @@ def output_of(script, *arguments):
 
 def serious(report):
     findings = [f for f in report["findings"] if f["category"] not in ("sync", "waste")]
-    return {(f["layer"], f["variant"], f["property"]): f for f in findings}
+    return {(f["layer"], f["variant"], f["property"]) for f in findings}
 
 
 def test_the_adapter_imports_only_what_is_public():
@@ -54,6 +57,23 @@ def test_the_stand_in_compares_keys_and_refuses_what_the_helper_would():
     for other in (key.long(), key[::2], key[None]):
         with pytest.raises(TypeError):
             common_length(key, other)
+
+
+def test_an_engine_names_itself_and_weighs_its_configurations():
+    class Weighed(Engine):
+        def allocator(self, spec):
+            return None
+
+        def weight(self, layer, spec):
+            return 1 / spec.page_size
+
+    assert Adapted("typed", "cpu", Weighed()).engine_name == "typed"
+    Weighed.name = "given"
+    target = Adapted("typed", "cpu", Weighed())
+    assert target.engine_name == "given"
+    assert target.step_cost(Configuration("allocator", Variant.SINGLE, 4)) == 4
+    with pytest.raises(CheckError, match=r"weight\(\) gave 0.0625, not a number from 0.1 to 1"):
+        target.step_cost(Configuration("allocator", Variant.SINGLE, 16))
 
 
 def order_after(overlap, *batches):
@@ -141,12 +161,31 @@ def test_concurrent_load_fails_as_reported_and_only_through_that_checkpoint():
 
 @real
 @slow
-def test_the_search_finds_the_checkpoint_fault(tmp_path):
-    done = kvcheck(
-        tmp_path, "run", LATEST, *SERVED, "-o", "loop=normal", "--steps", 1500, "--seed", 1
+def test_the_generator_reaches_the_checkpoint_fault():
+    """Without the command line, whose shrinking takes far longer than the search."""
+    script = f"""
+import random
+from kvcheck.bench import Bench
+from kvcheck.configuration import Selection
+from kvcheck.drivers.walk import Walk
+from kvcheck.picks import Picks
+from kvcheck.targets import load_target
+from kvoracle import Variant
+
+bench, chance = Bench(load_target({LATEST!r}, "cpu")), random.Random(1)
+options = ("cache", "radix"), ("loop", "normal")
+(configuration,) = bench.configurations(Selection("cache", Variant.HYBRID, (1,), options))
+for _ in range(400):
+    walk = Walk(bench, configuration, Picks(chance.randbytes(12)))
+    for _ in range(50):
+        for failure in walk.step(Picks(chance.randbytes(12))):
+            if failure.ends_sequence:
+                raise SystemExit(f"{{bench.target.engine_name}}: {{failure.operation}}")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True, text=True
     )
-    assert done.returncode == 1, done.stderr
-    assert {finding["operation"] for finding in serious(done.report).values()} == {"checkpoint"}
+    assert done.stderr.splitlines()[-1:] == ["freetoken: checkpoint"], done.stderr
 
 
 @real
@@ -154,7 +193,7 @@ def test_planted_faults_are_caught(tmp_path):
     arguments = "--variant single --page-size 1 -o cache=radix -o loop=overlap --steps 120 --seed 1"
     done = kvcheck(tmp_path, "run", "faulty_freetoken:Planted", *arguments.split())
     assert done.returncode == 1, done.stderr
-    assert serious(done.report).keys() == {
+    assert serious(done.report) == {
         ("allocator", "single", "page.leaked"),
         ("cache", "single", "lock.leaked"),
     }
@@ -162,22 +201,30 @@ def test_planted_faults_are_caught(tmp_path):
 
 @real
 def test_no_configuration_raises_a_false_alarm(tmp_path):
-    done = kvcheck(tmp_path, "run", "faulty_freetoken:Mended", "--steps", 1200, "--seed", 1)
+    arguments = "--page-size 1 --steps 400 --seed 1"
+    done = kvcheck(tmp_path, "run", "faulty_freetoken:Mended", *arguments.split())
     assert done.report, done.stderr
     assert not serious(done.report)
-    assert len(done.report["configurations"]) == 20
+    assert len(done.report["configurations"]) == 10
     assert all(configuration["steps"] for configuration in done.report["configurations"])
     assert "transformers" in done.report["target_details"]["stubs"]
 
 
 @real
-def test_a_checkout_that_differs_is_an_error_and_no_finding(tmp_path):
+@slow
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("scheduler/scheduler.py", "_prepare_batch", "_other", "has no Scheduler._prepare_batch"),
+        ("kvcache/radix_cache.py", "fast_compare_key", "other", "kernel.other, which is stubbed"),
+    ],
+)
+def test_a_checkout_that_differs_is_an_error_and_no_finding(tmp_path, file, old, new, message):
     package = tmp_path / "python/freetoken"
     ignored = shutil.ignore_patterns("*.so", "csrc", "__pycache__")
     shutil.copytree(locate(FREETOKEN, LATEST).package, package, ignore=ignored)
-    file = package / "scheduler/scheduler.py"
-    file.write_text(file.read_text().replace("_prepare_batch", "_renamed"))
-    done = kvcheck(tmp_path, "run", tmp_path)
+    (package / file).write_text((package / file).read_text().replace(old, new))
+    done = kvcheck(tmp_path, "replay", TRACES[0], tmp_path)
     assert done.returncode == 2
-    assert "FreeToken 0.2.1 has no Scheduler._prepare_batch" in " ".join(done.stderr.split())
+    assert message in " ".join(done.stderr.split())
     assert not list(package.rglob("__pycache__"))

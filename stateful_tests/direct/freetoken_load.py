@@ -13,7 +13,7 @@ from freetoken_loop import MOST_RUNNING, Loop, avoid_the_fault, load
 
 from kvcheck.sync import SyncWatch
 
-REQUESTS = 40
+REQUESTS = 120  # Enough for the free list to go round, so that duplicates are handed out.
 
 
 def serve(seed, clients):

@@ -89,8 +89,17 @@ class _ModuleLoader(importlib.machinery.SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._release.builtins
-        if module.__name__ not in HOLLOW:
+        if module.__name__ in HOLLOW:
+            vars(module)["__getattr__"] = self._hollow_member
+        else:
             super().exec_module(module)
+
+    def _hollow_member(self, member: str) -> "_Stub":
+        # After an AttributeError, `from package import member` looks for a submodule.
+        path = Path(self.path).with_name(member)
+        if member.startswith("__") or path.is_dir() or path.with_suffix(".py").is_file():
+            raise AttributeError(member)
+        return _Stub(f"{self.name}.{member}")
 
     def set_data(self, *arguments: Any, **options: Any) -> None:
         """No bytecode is saved, so that a checkout is never written to."""
