@@ -21,6 +21,7 @@ KNOWN = {
     "all-swa-finish-past-the-window": ("0.5.18", "1.0.1"),
     "checkpoint-owns-twice": ("0.5.18", "0.5.22"),
     "checkpoint-over-a-tombstone": ("0.5.18", "0.5.19"),
+    "checkpoint-over-another": ("0.5.18", "0.5.22"),
     "all-swa-retract-past-the-window": ("0.5.18", "0.5.19"),
     "all-swa-retract-shielded": ("0.5.18", "0.5.19"),
     "finish-in-a-group": ("0.5.18", "0.5.19"),
@@ -116,6 +117,7 @@ def checkpoint_output(ending, peerless):
         "11 tokens: pages free twice [1, 2]",
         "12 tokens: pages free twice []",
         f"over a tombstone: {ending}",
+        "over another's checkpoint: failed an assertion",
         f"peerless slots freed on both sides: {peerless}",
     ]
 

@@ -50,6 +50,17 @@ def over_a_tombstone():
     return "returned"
 
 
+def over_another_checkpoint():
+    tree = scene.build(GEOMETRY, "unified")
+    longer, shorter = prefilled(tree, 20, 11)
+    common.maybe_cache_unfinished_req(longer, tree)
+    try:
+        common.maybe_cache_unfinished_req(shorter, tree)
+    except AssertionError:
+        return "failed an assertion"
+    return "returned"
+
+
 def peerless_slots_freed_on_both_sides():
     tree = scene.build(GEOMETRY, "unified")
     pool, peers = tree.token_to_kv_pool_allocator, []
@@ -70,4 +81,5 @@ with SyncWatch(emulate=True):  # Only so that "cuda" exists.
     for length in (10, 11, 12):
         print(f"{length} tokens: pages free twice {owned_twice(length)}")
     print(f"over a tombstone: {over_a_tombstone()}")
+    print(f"over another's checkpoint: {over_another_checkpoint()}")
     print(f"peerless slots freed on both sides: {peerless_slots_freed_on_both_sides()}")

@@ -1,5 +1,6 @@
 """What a server does at start-up: publish its arguments, and build its rows and its cache."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -121,6 +122,8 @@ class Scene:
             tree = self._factory(self._context_for(geometry, params))
         if cache == catalog.UNIFIED and not isinstance(tree, self._unified):
             raise CheckError(f"SGLang built {type(tree).__name__}, not UnifiedRadixCache")
+        if geometry.host_pages and tree.cache_controller.write_policy != write_policy:
+            raise CheckError(f"SGLang did not take the write policy {write_policy}")
         if core is not None and core_of(tree) not in (core, None):
             raise CheckError(
                 f"SGLang will not run its {core} tree core here, and fell back to {core_of(tree)}"
@@ -134,8 +137,14 @@ class Scene:
 
     def _context_for(self, geometry: Geometry, params: Any) -> Any:
         full_tokens = geometry.pages * geometry.page_size
+        server_args = self._server_args
+        # One release reads the policy from its start-up record, which takes no override.
+        if geometry.host_pages and "hicache_write_policy" in getattr(server_args, "__dict__", ()):
+            server_args = copy.copy(server_args)
+            policy = self.api.context.get_memory().hicache_write_policy
+            vars(server_args)["hicache_write_policy"] = policy
         return self._build_context(
-            server_args=self._server_args,
+            server_args=server_args,
             params=params,
             is_hybrid_swa=geometry.variant is not Variant.SINGLE,
             is_hybrid_ssm=False,

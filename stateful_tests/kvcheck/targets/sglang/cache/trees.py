@@ -59,23 +59,30 @@ def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
 def host_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
     """Of a unified tree with the Python core."""
     size, pages = geometry.page_size, []
-    held: set[Any] = set()
+    above_a_lock: set[Any] = set()
     for node, prefix in reversed(list(_nodes(tree))):
         full, swa = (node.component_data[tree.tree_components[side]] for side in (0, -1))
-        # Under write-through the host evicts only leaves, so a lock keeps all above it.
-        if full.host_lock_ref or node in held:
-            held |= {node} if tree.is_write_back else {node, node.parent}
-        locked = node in held or getattr(node, "load_back_pending_id", None) is not None
+        is_above = node in above_a_lock
+        if is_above or full.host_lock_ref or swa.host_lock_ref:
+            above_a_lock.add(node.parent)
+        # Such a node is kept with no count of its own: under write-through the host evicts only
+        # leaves, and it never evicts peers that the device has locked.
+        locked = full.host_lock_ref > 0 or (is_above and not tree.is_write_back)
+        locked |= getattr(node, "load_back_pending_id", None) is not None
+        swa_locked = swa.host_lock_ref > 0 or (
+            is_above and swa.value is not None and swa.lock_ref > 0
+        )
         slots = host_slots(full.host_value, size)
         peers = host_slots(swa.host_value, size) if geometry.hybrid else []
-        swa_locked = swa.host_lock_ref > 0 if geometry.hybrid else locked
         length = max(len(slots), len(peers))
         for first in range(0, length, size):
             key, part = prefix[: len(prefix) - length + first + size], slice(first, first + size)
-            live = bool(peers) or not geometry.hybrid
-            pages.append(
-                CachedPage(key, slots[part], live, locked, swa_locked, peers[part] or None)
-            )
+            page = CachedPage(key, slots[part], True, locked, locked)
+            if geometry.hybrid:
+                page = page._replace(
+                    live=bool(peers), swa_locked=swa_locked, peers=peers[part] or None
+                )
+            pages.append(page)
     return pages
 
 
