@@ -110,6 +110,7 @@ def test_an_entry_is_for_one_engine_and_is_stale_only_where_it_was_searched(comm
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace('"sglang"', '"SGLang==0.5.13"').replace("A p", "A\xa0p").encode(),
         lambda text: text.replace("\n", "\n\n  ").replace("property", "Property").encode(),
         lambda text: text.replace('"hybrid"', '" Hybrid"').rstrip().encode(),
     ],

@@ -1,24 +1,101 @@
 """The manual says what the code does."""
 
 import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from command_line import ENVIRONMENT, ROOT
+from command_line import COMMAND, ENVIRONMENT, ROOT, kvcheck
+from kvcheck.baseline.file import read_baseline
+from kvcheck.settings import find_settings
 from kvcheck.trace import parse_trace
 from kvoracle.properties import PROPERTIES
 
 PAGES = {path.name: path.read_text() for path in sorted((ROOT / "docs").glob("*.md"))}
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
+README = (ROOT / "README.md").read_text()
+RUN_OTHERWISE = ("own-engine.md", "pull-requests.md")
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [name for name in PAGES if blocks(PAGES[name], "python") and name not in RUN_OTHERWISE]
+)
 def test_the_examples_run(page, tmp_path):
     script = tmp_path / "example.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)))
+    script.write_text("\n".join(blocks(PAGES[page], "python")))
     done = subprocess.run([sys.executable, script], env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_example_engines_pass_the_example_tests(tmp_path):
+    (tmp_path / "my_engine.py").write_text("\n".join(blocks(PAGES["own-engine.md"], "python")))
+    suite, fixture = blocks(PAGES["pull-requests.md"], "python")
+    assert blocks(README, "python") == [suite]
+    of_the_factory = 'test_factory = kvcheck.suite("my_engine:build", page_size=2)'
+    (tmp_path / "test_kv.py").write_text("\n".join([suite, fixture, of_the_factory]))
+    command = [sys.executable, "-m", "pytest", "-p", "kvcheck.pytest_plugin", "--kvcheck-steps=250"]
+    done = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+    assert "7 passed" in done.stdout, done.stdout + done.stderr
+
+
+def test_the_example_settings_and_baseline_are_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings, baseline = blocks(PAGES["pull-requests.md"], "toml")
+    Path("pyproject.toml").write_text(settings)
+    Path("baseline").write_text(baseline)
+    assert find_settings().values["page_size"] == [1, 16]
+    assert [entry.operation for entry in read_baseline(Path("baseline")).entries] == ["free_swa"]
+
+
+COMMANDS = {
+    line.partition("#")[0].strip()
+    for text in (README, *PAGES.values())
+    for block in blocks(text, "sh")
+    for line in block.splitlines()
+    if line.startswith("kvcheck ")
+}
+
+
+@pytest.mark.slow
+@pytest.mark.sglang
+@pytest.mark.parametrize("line", sorted(COMMANDS))
+def test_the_example_commands_run(line, tmp_path):
+    """With a budget of a few steps."""
+    (tmp_path / "stateful_tests").symlink_to(ROOT / "stateful_tests")
+    words = shlex.split(re.sub(r"--(seconds|steps) \S+", "", line))[1:]
+    words += ["--steps", "12", "--seed", "1"] if words[0] in ("run", "soak") else []
+    done = subprocess.run(
+        [*COMMAND, *words], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert done.returncode in (0, 1), done.stderr
+    assert all((tmp_path / w).exists() for w in words if w.endswith((".html", ".xml", ".py")))
+
+
+@pytest.mark.sglang
+def test_the_readmes_finding_is_as_printed(tmp_path):
+    shown = re.search(r"^CORRUPTION.*?(?=\n  kvcheck replay)", README, re.DOTALL | re.MULTILINE)[0]
+    header = "kvcheck-trace 1\nvariant hybrid\npage-size 2\npages 1\nswa-pages 1\n"
+    (tmp_path / "t").write_text(header + "\n".join(re.findall(r"^  \d\. .*", shown, re.MULTILINE)))
+    done = kvcheck(tmp_path, "replay", "t", "sglang==0.5.13")
+    assert re.sub(r" \(also at .*\)", "", shown) in done.stdout
+
+
+def test_every_link_leads_somewhere():
+    for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for name, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            linked = path.parent / name if name else path
+            assert linked.exists(), (path.name, name)
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if heading else []
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert heading in ("", *anchors), (path.name, name, heading)
 
 
 def test_the_list_of_properties_is_the_oracles():

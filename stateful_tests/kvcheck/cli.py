@@ -1,6 +1,7 @@
 """The commands. The work, and torch with it, is imported only once it is needed."""
 
 import inspect
+import io
 import sys
 import traceback
 from collections.abc import Callable, Container
@@ -149,6 +150,8 @@ def _search(command: str, arguments: SearchArguments) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A target's text may not suit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(args=sys.argv[1:] or ["--help"], prog_name="kvcheck", standalone_mode=False)
     except CheckError as error:

@@ -98,20 +98,30 @@ def _one_line(trace: Trace) -> str:
     return "; ".join(filter(None, format_trace(trace).splitlines()[1:]))
 
 
+def _words(value: Any) -> str:
+    return " ".join(text(value).split())
+
+
+def _engine(value: Any) -> str:
+    """A module's name keeps its case. A release may be named, and stands for all."""
+    name = text(value)
+    return name if ":" in name else name.lower().partition("==")[0].strip()
+
+
 def _trace(value: Any) -> Trace:
     lines = text(value).replace(";", "\n")
     return parse_trace(f"{_TRACE_HEADER} \n{lines}", "part", first_line=0).trace
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
-    "engine": text,
+    "engine": _engine,
     "property": one_of(PROPERTIES),
-    "operation": text,
+    "operation": _words,
     "layer": one_of(LayerName),
     "variant": one_of(Variant),
     "paged": boolean,
-    "situation": lambda value: frozenset(listed(text)(value)),
-    "place": text,
+    "situation": lambda value: frozenset(listed(_words)(value)),
+    "place": _words,
     "reason": text,
     "trace": _trace,
     "passing": lambda value: tuple(listed(_trace)(value)),
