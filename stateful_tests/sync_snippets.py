@@ -223,6 +223,7 @@ SYNC_FREE = [
     "e = torch.cuda.Event(); e.record(); e.query(); torch.cuda.current_stream().wait_event(e)",
     "s = torch.cuda.Stream(); s.wait_stream(torch.cuda.current_stream()); t.record_stream(s)",
     "with torch.cuda.stream(torch.cuda.Stream()): t + 1",
+    "kept = torch.cuda.stream(torch.cuda.Stream())\nwith kept: t + 1\nwith kept: t + 1",
     "t.record_stream(torch.get_device_module(t.device).current_stream())",
 ]
 

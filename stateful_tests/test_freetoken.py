@@ -1,4 +1,4 @@
-"""Each FreeToken release against what docs/freetoken.md says of it, and the adapter's own parts."""
+"""Each FreeToken release against what docs/findings.md says of it, and the adapter's own parts."""
 
 import ast
 import re

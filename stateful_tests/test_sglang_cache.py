@@ -1,4 +1,4 @@
-"""The cache layer of each SGLang release, against what docs/sglang.md says is wrong in it."""
+"""The cache layer of each SGLang release, against what docs/findings.md says is wrong in it."""
 
 import json
 import subprocess

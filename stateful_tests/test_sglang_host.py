@@ -1,4 +1,4 @@
-"""SGLang's host tier: that faults in it are caught, and what docs/sglang.md says is wrong in it."""
+"""SGLang's host tier: that faults in it are caught, and what docs/findings.md says of it."""
 
 import subprocess
 import sys

@@ -1,6 +1,5 @@
 """FreeToken's own loop, admission and pool sizing, with a stand-in model and no oracle."""
 
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 from kvcheck.targets.freetoken.loader import Release
@@ -31,7 +30,6 @@ class Loop:
         shape = Shape(1, PAGES, sizing(settings, PAGES + 1) - 1, WINDOW, MOST_RUNNING, 4096)
         self.scheduler = server.scheduler(shape, "radix")
         self.scheduler.receive_msg, self.scheduler.send_result = self._receive, self._hear
-        self.scheduler.engine_stream_ctx = nullcontext()  # The stand-in model has no stream.
         self.manager = self.scheduler.cache_manager
         self.running, self.reused = set(), {}
         self._server, self._overlap, self._inbox, self._last = server, overlap, [], None

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvcheck.errors import CheckError
-from kvcheck.sites import location as location
 from kvcheck.sites import site
 from kvcheck.sync import Sync, SyncWatch
 from kvcheck.sync.records import is_relay

@@ -1,8 +1,8 @@
 """Stand-ins for `torch.cuda`. The emulated device finishes all work at once, in order."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -95,10 +95,9 @@ def _set_stream(stream: Stream) -> None:
     _selected.stream = stream
 
 
-@contextmanager
-def _using_stream(stream: Stream | None) -> Iterator[None]:
-    with stream or nullcontext():
-        yield
+def _using_stream(stream: Stream | None) -> AbstractContextManager[object]:
+    """Like torch's, it can be kept and entered again."""
+    return nullcontext() if stream is None else stream
 
 
 def _returning(answer: object) -> Callable[..., object]:

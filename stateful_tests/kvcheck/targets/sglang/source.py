@@ -15,5 +15,5 @@ def locate(spec: str) -> Source:
     """Find `sglang`, `sglang==VERSION`, or the path of a wheel, unpacked wheel or checkout."""
     for name in REQUIRED_PACKAGES:
         if importlib.util.find_spec(name) is None:
-            raise CheckError(f"loading SGLang needs {name}: pip install 'kvcheck[sglang]'")
+            raise CheckError(f"loading SGLang needs {name}: pip install {name}")
     return source.locate(source.SGLANG, spec)

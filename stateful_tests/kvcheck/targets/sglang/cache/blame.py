@@ -6,7 +6,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from kvcheck.errors import CheckError
-from kvcheck.monitor import location
+from kvcheck.sites import location
 from kvcheck.targets.sglang.placeholders import one_line
 
 P = ParamSpec("P")
