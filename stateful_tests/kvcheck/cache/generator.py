@@ -84,7 +84,7 @@ class CacheGenerator(Generator):
             (c.UnlockSwa, 8, self._unlock_swa),
             (c.Evict, 4, self._evict),
             (c.Flush, 1, self._flush),
-            (BeginGroup, 1, lambda picks: BeginGroup() if self._state.requests else None),
+            (BeginGroup, 12, self._begin_group),
             (EndGroup, 4, lambda picks: EndGroup()),
         ]
         needed = (c.Admit, c.Prefill, c.Checkpoint, c.Finish, c.Abort, EndGroup)
@@ -189,6 +189,17 @@ class CacheGenerator(Generator):
             return c.Evict(full)
         # Mostly the SWA pool alone, which is what makes tombstones.
         return picks.one_of((c.Evict(0, swa), c.Evict(0, 1), c.Evict(full), c.Evict(full, swa)))
+
+    def _begin_group(self, picks: Picks) -> Command | None:
+        """Mostly where an insert would meet a tombstone, and so free on both sides."""
+        state, anyone = self._state, picks.one_in(12)
+
+        def meets_a_tombstone(request: Request) -> bool:
+            own = state.path(request.tokens, request.row.committed, request.row.protected)
+            return any(not page.live for page in filter(None, map(state.table.get, own)))
+
+        is_due = any(anyone or meets_a_tombstone(r) for r in state.requests.values())
+        return BeginGroup() if is_due else None
 
     def _flush(self, picks: Picks) -> Command | None:
         state = self._state
