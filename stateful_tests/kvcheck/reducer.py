@@ -38,8 +38,13 @@ class Reducer:
         ]
         self._first_that_works(self._recent_history())
         self._cut_steps()
-        while any(self._first_that_works(candidates()) for candidates in passes):
-            self._cut_steps()
+        before = None
+        while self.best is not before:
+            before = self.best
+            # Each to its end: starting over after every gain would spend the effort on the first.
+            for candidates in passes:
+                while self._first_that_works(candidates()):
+                    self._cut_steps()
         self._rename()
         return self.best
 
@@ -183,6 +188,9 @@ def _smaller_geometries(geometry: Geometry) -> Iterator[Geometry]:
         if window:
             yield replace(geometry, window=window)
     yield from _smaller_pools(geometry)
+    if geometry.host_pages > 1:
+        halves = -(-geometry.host_pages // 2), -(-geometry.host_swa_pages // 2)
+        yield replace(geometry, host_pages=halves[0], host_swa_pages=halves[1])
 
 
 def _smaller_pools(geometry: Geometry) -> Iterator[Geometry]:
