@@ -58,7 +58,8 @@ def test_a_known_sync_is_quiet_wherever_its_line_moves_and_a_new_one_is_not(chec
     assert [finding["property"] for finding in report["accepted"]] == ["sync.host_wait"]
     assert "no new finding" in output
     for new in ("len(x) and x[0].item()", SYNC):
-        status, _, report = check(SYNC, new)
+        status, output, report = check(SYNC, new)
+        assert output.count("(not new)") == 1
         assert (status, report["stale"]) == (1, [])
         assert len(report["findings"][0]["places"]) == 2
 
@@ -93,6 +94,15 @@ def test_an_entry_that_no_longer_fires_is_reported_and_an_update_keeps_every_edi
     check(LEAK_OF_THREE, flags="--update-baseline")
     assert BASELINE.read_text().startswith(edited)
     assert "page.leaked" in {entry.property for entry in read_baseline(BASELINE).entries}
+
+
+def test_a_place_may_be_copied_from_the_report(check):
+    site = check(SYNC)[2]["findings"][0]["differences"][0]["subject"]
+    entry = f'[[accepted]]\nengine = "mine:build"\nproperty = "sync.host_wait"\nplace = "{site}"'
+    BASELINE.write_text(f"format = 1\n{entry}")
+    assert check(SYNC)[0] == 0
+    BASELINE.write_text(BASELINE.read_text().replace("mine:", "old:"))
+    assert "no entry for the engine mine:build, only for old:build" in check(SYNC)[1]
 
 
 def test_an_entry_is_for_one_engine_and_is_stale_only_where_it_was_searched(command):
@@ -136,7 +146,7 @@ def test_a_released_baseline_opens_whole_however_it_is_saved(save, tmp_path):
         ("sync.host_wait", "sync.hostwait", "entry 2: property: there is no 'sync.hostwait' (did"),
         ("operation", "operaton", "unknown key 'operaton' (did you mean operation?)"),
         ('engine = "sglang"', "", "entry 1: it has no engine"),
-        ("alloc_full a+2", "aloc_full a+2", "entry 1: trace: part:8: unknown command"),
+        ("alloc_full a+2", "aloc_full a+2", "entry 1: trace: item 8, counting by semicolons: unk"),
         ("[[accepted]]", "[[acepted]]", "did you mean accepted?"),
     ],
 )

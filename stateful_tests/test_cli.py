@@ -1,5 +1,6 @@
 """The command line, end to end."""
 
+import importlib.metadata
 import json
 import os
 import shlex
@@ -165,3 +166,7 @@ def test_cuda_without_a_gpu_fails(command, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=hidden, capture_output=True, text=True)
     assert done.returncode == 2
     assert "needs a GPU" in done.stderr.splitlines()[-1]
+
+
+def test_it_tells_its_version(command):
+    assert command("--version") == (0, f"kvcheck {importlib.metadata.version('kvcheck')}\n")

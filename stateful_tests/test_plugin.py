@@ -119,13 +119,17 @@ def test_free_block(no_syncs, x):
 def test_waits_in_a_block(no_syncs, x):
     with no_syncs:
         x.sum().item()
+
+def test_on_the_host(no_syncs):
+    torch.ones(2).sum().item()
 """
 
 
 def test_the_fixture_fails_the_tests_that_wait(tmp_path):
     Path(tmp_path, "test_it.py").write_text(SYNC_TESTS)
     _, output = run_pytest(tmp_path, "-rf")
-    assert "2 failed, 2 passed" in output
+    assert "2 failed, 3 passed, 1 warning" in output
+    assert "no_syncs checked nothing" in output
     failed = [line.split()[1] for line in output.splitlines() if line.startswith("FAILED")]
     assert failed == ["test_it.py::test_waits", "test_it.py::test_waits_in_a_block"]
     assert "test_it.py:12 in test_waits" in output

@@ -1,6 +1,8 @@
 """An engine with its own API: the example passes, and faults are put down to the right party."""
 
+import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -171,6 +173,9 @@ def _returning(value):
         (ManagerAdapter, "cached", _returning([CachedRun([0], [0], False)]), "1 tokens for pages"),
         (ManagerAdapter, "sizes", _returning({"free": 1}), "the size 'free', which is none of"),
         (ManagerAdapter, "prefill", _returning(None), "prefill() gave None, not a bool"),
+        (PoolAdapter, "allocfull", _returning(None), "did you mean alloc_full?"),
+        (PoolAdapter, "pools", _returning(Pools(range(999))), "spec.pages is its size, in pages"),
+        (Blocks, "page_sizes", 16, "Blocks has 16 for page_sizes, not a list"),
         (Blocks, "first_page", 1, "Engine.first_page says where the numbers start"),
         (Blocks, "features", ["overlap"], "lacks the method retire, which overlap needs"),
         (Blocks, "features", ["host"], "Blocks.features must be a list from"),
@@ -184,6 +189,36 @@ def test_a_fault_of_the_adapter_is_named_as_one(check, monkeypatch, owner, name,
     assert status == 2
     assert "kvcheck: a fault of the adapter: " in output
     assert complaint in output
+
+
+@pytest.mark.parametrize("layer", ["allocator", "cache"])
+@pytest.mark.parametrize("driver", ["soak", "explore"])
+def test_the_other_drivers_take_an_adapter(command, driver, layer):
+    load_target.cache_clear()
+    words = f"{driver} blocks_adapter:Blocks --layer {layer} --variant hybrid --page-size 2"
+    status, output = command(f"{words} --steps 300 --html page.html")
+    assert status == 0, output
+    assert bool(re.search(r"\d scopes? partial", Path("page.html").read_text())) == (
+        driver == "explore"
+    )
+
+
+def test_a_finding_shows_the_calls_that_the_adapter_got(check, command, monkeypatch):
+    monkeypatch.setattr(BlockPool, "drop_window", lambda pool, blocks: None)
+    _, output = check("--layer allocator --page-size 2 --steps 300")
+    assert re.search(r"1\. alloc_\w+ a\S* +# alloc\(1\) -> \[0\]\n.* # free_swa\(\[0\]\)", output)
+    status, output = command("export", next(Path("kvcheck-out").iterdir()), "blocks_adapter:Blocks")
+    assert (status, "is an adapter, whose findings do not export" in output) == (2, True)
+
+
+def test_a_run_that_never_touches_the_device_says_so(check):
+    assert "No sync could show" in check("--layer allocator --steps 100")[1]
+    assert "No sync could show" not in check("--layer allocator --steps 100", "builtin")[1]
+
+
+def test_a_class_that_forgot_its_base_is_told(check, publish):
+    status, output = check(target=publish(type("Mine", (), {"allocator": Blocks.allocator})))
+    assert (status, "must be a subclass of kvcheck.protocol.Engine" in output) == (2, True)
 
 
 def test_a_missing_method_is_named(check, publish):

@@ -82,3 +82,12 @@ def test_a_bad_setting_gets_its_cause(command, line, cause):
     status, output = command("run")
     assert status == 2
     assert cause in output
+
+
+@pytest.mark.parametrize(
+    "header", ["[tool.kvchek]", "[kvcheck]", "[tool.KVCheck]", "[tool.kv-check]"]
+)
+def test_a_misspelled_table_is_not_passed_over(command, header):
+    Path("pyproject.toml").write_text(f'{header}\ntarget = "mine:Mine"')
+    status, output = command("run --steps 1")
+    assert (status, "must be spelled [tool.kvcheck]" in output) == (2, True)

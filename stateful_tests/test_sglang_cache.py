@@ -23,6 +23,7 @@ KNOWN = {
     "checkpoint-over-a-tombstone": ("0.5.18", "0.5.19"),
     "checkpoint-over-another": ("0.5.18", "0.5.22"),
     "all-swa-retract-past-the-window": ("0.5.18", "0.5.19"),
+    "all-swa-abort-past-the-floor": ("0.5.18", "0.5.20"),
     "all-swa-retract-shielded": ("0.5.18", "0.5.19"),
     "finish-in-a-group": ("0.5.18", "0.5.19"),
     "duplicates-below-the-floor": ("0.5.18", "0.5.19"),
@@ -138,8 +139,14 @@ DIRECT = {
     ("checkpoint", "0.5.20"): checkpoint_output("returned", peerless=0),
     ("checkpoint", "0.5.19"): checkpoint_output("failed an assertion", peerless=8),
     ("all_swa_retract", "0.5.19"): [
-        "prefill_aware=False: +2 slots",
-        "prefill_aware=True: -1 slots",
+        "prefill_aware=False, decodes=2: +2 slots",
+        "prefill_aware=False, decodes=3: +3 slots",
+        "prefill_aware=True, decodes=1: -1 slots",
+    ],
+    ("all_swa_retract", "0.5.20"): [
+        "prefill_aware=False, decodes=2: +0 slots",
+        "prefill_aware=False, decodes=3: +1 slots",
+        "prefill_aware=True, decodes=1: +0 slots",
     ],
     ("release", "0.5.18"): [
         "SWAChunkCache: 4 of 6 freed slots had no peer",

@@ -28,7 +28,7 @@ HEADER = "kvcheck-trace 1\nvariant single\npage-size 1\npages 2\n"
 
 def test_every_command_is_generated_and_reads_back_as_it_was_written():
     bench, entropy, seen = Bench(load_target("builtin", "cpu")), random.Random(0), set()
-    for configuration in bench.configurations(Selection(options=(("contracts", "off"),))) * 3:
+    for configuration in bench.configurations(Selection(options=(("contracts", "off"),))) * 4:
         walk = Walk(bench, configuration, Picks(entropy.randbytes(32)))
         for _ in range(40):
             walk.step(Picks(entropy.randbytes(32)))

@@ -10,7 +10,7 @@ from kvoracle import Geometry, Variant
 
 SLOTS, WINDOW = 16, 1
 
-for prefill_aware, decodes in ((False, 2), (True, 1)):
+for prefill_aware, decodes in ((False, 2), (False, 3), (True, 1)):
     with SyncWatch(emulate=True):  # Only so that "cuda" exists.
         tree = scene.build(Geometry(Variant.PURE_SWA, 1, SLOTS, 0, WINDOW))
         pool = tree.token_to_kv_pool_allocator
@@ -28,4 +28,4 @@ for prefill_aware, decodes in ((False, 2), (True, 1)):
             batch.prepare_for_decode()
         common.release_kv_cache(req, tree, is_insert=False)
         surplus = 8 + pool.available_size() + tree.total_size() - SLOTS
-    print(f"{prefill_aware=}: {surplus:+} slots")
+    print(f"{prefill_aware=}, {decodes=}: {surplus:+} slots")

@@ -45,11 +45,17 @@ def search(arguments: SearchArguments, driver: Driver) -> int:
             report = search_in_lanes(plan, count, out, show)
         else:
             report = plan.carry_out(out, show)
+    plan.compare_with_base(report)
     print(format_findings(report), end="", flush=True)
-    if updated is not None and not report.interrupted:
+    if updated is not None and report.interrupted:
+        print(printable(f"Nothing was added to {updated}, as the search was cut short."))
+    elif updated is not None:
+        was_still_finding = report.last_find_seconds > report.seconds / 2
         with plan.subject.worker() as worker:
             added = accept_findings(updated, plan.baseline, report, worker)
         print(printable(f"Added to {updated}: {counted(added, 'finding')}"))
+        if was_still_finding:
+            print("Some came in the search's second half, so more may be left: search for longer.")
     print(format_summary(report), flush=True)
     _write_reports(arguments, report)
     if report.error is not None:

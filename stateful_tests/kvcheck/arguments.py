@@ -95,6 +95,10 @@ class SearchArguments:
     update_baseline: Annotated[
         bool, typer.Option("--update-baseline", help="Accept all that this run finds.")
     ] = False
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="TARGET", help="The code before the change. What it has is not new."),
+    ] = None
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"For traces: {DEFAULT_OUT} unless given.")
     ] = None

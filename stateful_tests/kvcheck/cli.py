@@ -31,6 +31,23 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"kvcheck {version('kvcheck')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 _ALL = inspect.signature(SearchArguments).parameters
 _SIZES = {"pages", "swa_pages", "window", "depth"}
 _COMMON = {"target", "device", "option", "json_path", "junit", "html"}

@@ -20,11 +20,17 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def format_findings(report: Report) -> str:
     """Each in full, but for those that repeat an earlier one on another variant or page size."""
-    first_by_title: dict[str, Finding] = {}
+    distinct: dict[object, Finding] = {}
     for finding in report.sorted_findings():
-        first_by_title.setdefault(f"{title(finding.failure)} {finding.used_to_pass}", finding)
-    shown = first_by_title.values()
-    return "".join(f"{format_finding(f, report.target, report.device)}\n" for f in shown)
+        failure = finding.failure
+        lines = failure.places if failure.is_located else None
+        distinct.setdefault((title(failure), lines, finding.used_to_pass), finding)
+    text = "".join(
+        f"{format_finding(f, report.target, report.device)}\n" for f in distinct.values()
+    )
+    if repeats := len(report.findings) - len(distinct):
+        text += f"Not shown: {repeats} more of these, on another layer, variant or page size.\n\n"
+    return text
 
 
 def format_finding(finding: Finding, target_name: str, device: str) -> str:
@@ -41,9 +47,11 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
     others = sorted(finding.page_sizes - {geometry.page_size})
 
     lines = [", ".join(facts) + (f" (also at page size {_listed(others)})" if others else ""), ""]
-    lines += [f"{n}. {format_command(step)}" for n, step in enumerate(failure.trace.steps, 1)]
+    lines += [f"{number}. {step}" for number, step in enumerate(format_steps(failure), 1)]
     lines += ["", violation.sentence]
-    lines += _table([("", "expected", "actual"), *violation.differences[:_ROWS_SHOWN]])
+    lines += _table(
+        [("", "expected", "actual"), *finding.marked(violation.differences[:_ROWS_SHOWN])]
+    )
     if (hidden := len(violation.differences) - _ROWS_SHOWN) > 0:
         lines.append(f"  and {hidden} more")
     if finding.used_to_pass:
@@ -52,6 +60,14 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
         lines += ["", finding.replay_command(target_name, device)]
     body = textwrap.indent("\n".join(lines), "  ")
     return printable(f"{violation.category.upper()}: {title(failure)}\n{body}\n")
+
+
+def format_steps(failure: Failure) -> list[str]:
+    steps = list(map(format_command, failure.trace.steps))
+    if not failure.calls:
+        return steps
+    width = max(map(len, steps))
+    return [f"{step:{width}}  # {call}" for step, call in zip(steps, failure.calls, strict=True)]
 
 
 def format_details(report: Report, only: Sequence[str] | None = None) -> list[str]:
@@ -94,12 +110,12 @@ def format_summary(report: Report) -> str:
             variant, length = failure.trace.setup.geometry.variant, str(len(failure.trace.steps))
             rows.append((failure.violation.category, variant, sizes, length, title(failure)))
         lines += ["", *_table(rows), ""]
-    lines += format_baseline(report)
+    lines += format_cautions(report) + format_baseline(report)
     return printable("\n".join([*lines, format_verdict(report)]))
 
 
 def format_verdict(report: Report) -> str:
-    noun = "finding" if report.baseline_path is None else "new finding"
+    noun = report.noun
     outcome = counted(len(report.findings), noun) if report.findings else f"no {noun}"
     device = "an emulated GPU" if report.device == "cpu" else "the GPU"
     return (
@@ -111,11 +127,31 @@ def format_verdict(report: Report) -> str:
     )
 
 
+def format_cautions(report: Report) -> list[str]:
+    """Where the verdict may not mean what it seems to."""
+    lines = []
+    if report.launches == 0 and report.steps > report.unwatched_steps:
+        lines.append('No sync could show, as nothing ran on the device. Are tensors on "cuda"?')
+    if not all(map(report.counts, report.findings)):
+        lines.append("Waste does not fail the run, unless with --fail-on-waste.")
+    if report.other_engines:
+        lines.append(
+            f"The baseline has no entry for the engine {report.engine}, "
+            f"only for {_listed(report.other_engines)}."
+        )
+    return lines
+
+
 def format_baseline(report: Report) -> list[str]:
-    if report.baseline_path is None:
-        return []
-    lines = [f"Accepted by {report.baseline_path}: {counted(len(report.accepted), 'finding')}"]
-    return lines + [stale_line(entry) for entry in report.stale_entries()]
+    lines = []
+    if report.baseline_path is not None:
+        lines += [f"Accepted by {report.baseline_path}: {counted(len(report.accepted), 'finding')}"]
+    if stale := report.stale_entries():
+        lines += map(stale_line, stale)
+        lines += ["Delete a mended fault's entry, or the fault can come back unseen."]
+    if report.base is not None:
+        lines += [f"Also in {report.base}: {counted(len(report.also_in_base), 'finding')}"]
+    return lines
 
 
 def stale_line(entry: Entry) -> str:
@@ -146,9 +182,8 @@ def _explorations(report: Report) -> list[str]:
         layer, geometry = scope.setup.layer, scope.setup.geometry
         pages = f"{geometry.pages}+{geometry.swa_pages}" if geometry.hybrid else geometry.pages
         counts = f"{scope.states:,}", f"{scope.transitions:,}", scope.depth
-        verdict = "closed" if scope.closed else "covered to depth" if scope.complete else "partial"
         shape = geometry.variant, geometry.page_size, pages, geometry.window or ""
-        rows.append(tuple(map(str, (layer, *shape, *counts, verdict))))  # type: ignore[arg-type]
+        rows.append(tuple(map(str, (layer, *shape, *counts, scope.verdict))))  # type: ignore[arg-type]
         if scope.states:
             notes[f"Scope of the {layer}: {scope.limits}"] = None
             ignored = "page numbers", "freed positions", *scope.merging_ignores
@@ -165,7 +200,8 @@ def _hard_cases(report: Report) -> list[str]:
         share = f"{len(counts)} of {len(report.hard_cases)}"
         lines.append(f"Situations reached: {share}. The rarest: {_listed(islice(rarest, 3))}")
     if missed := [name for name in report.hard_cases if name not in counts]:
-        lines.append(f"Situations not reached: {_listed(missed)}")
+        more = f", and {len(missed) - _ROWS_SHOWN} more" if len(missed) > _ROWS_SHOWN else ""
+        lines.append(f"Situations not reached: {_listed(missed[:_ROWS_SHOWN])}{more}")
     return lines
 
 

@@ -36,7 +36,13 @@ class Failure:
     violation: Violation
     operation: str
     situation: Situation
-    places: frozenset[str] = frozenset()  # The symptom's sites, with no line numbers.
+    anchors: frozenset[tuple[str, str]] = frozenset()  # Each of the symptom's sites, and its place.
+    calls: tuple[str, ...] = ()  # What each step was to the engine, where its names are its own.
+
+    @property
+    def places(self) -> frozenset[str]:
+        """The symptom's sites, with no line numbers."""
+        return frozenset(place for _, place in self.anchors)
 
     @property
     def is_located(self) -> bool:

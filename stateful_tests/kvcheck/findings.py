@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -10,7 +11,7 @@ from kvcheck.configuration import Setup
 from kvcheck.failures import Failure
 from kvcheck.files import write_text
 from kvcheck.trace import format_trace
-from kvoracle.properties import Category
+from kvoracle.properties import Category, Difference
 
 
 @dataclass
@@ -19,12 +20,20 @@ class Finding:
     page_sizes: set[int] = field(default_factory=set)  # All at which it showed.
     trace_path: Path | None = None
     used_to_pass: bool = False  # The baseline says so, though it accepts a fault like it.
+    old_places: set[str | None] = field(
+        default_factory=set
+    )  # Those of its places that are not new.
 
     def __post_init__(self) -> None:
         self.page_sizes.add(self.failure.trace.setup.geometry.page_size)
 
     def covers(self, failure: Failure) -> bool:
         return code_path(self.failure) == code_path(failure) and self.failure.explains(failure)
+
+    def marked(self, rows: Iterable[Difference]) -> list[Difference]:
+        """So that a new line stands out among those that were there before."""
+        old = {site for site, place in self.failure.anchors if place in self.old_places}
+        return [r._replace(actual=f"{r.actual} (not new)") if r.subject in old else r for r in rows]
 
     def save(self, folder: Path, target_name: str) -> None:
         write_text(*self.name_trace(folder, target_name))

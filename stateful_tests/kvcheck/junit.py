@@ -29,6 +29,8 @@ def format_junit(report: Report) -> str:
             _add_finding(suite, report, finding, "skipped", "Waste, which does not fail this run.")
     for finding in report.accepted:
         _add_finding(suite, report, finding, "skipped", "Accepted by the baseline.")
+    for finding in report.also_in_base:
+        _add_finding(suite, report, finding, "skipped", f"Also in {report.base}.")
 
     steps: Counter[tuple[str, str, int]] = Counter()
     for part, count in report.steps_by_configuration.items():

@@ -23,6 +23,7 @@ class Lockstep(ABC):
         self.journal = journal
         self.steps: list[Command] = []
         self.ended = False
+        self.refused = 0  # The number of the latest allocation that the engine refused.
         self.reached: set[str] = set()  # Hard cases.
         self._symptoms: set[Symptom] = set()
         journal.begin(setup, keeps_steps=monitor.watches)
@@ -54,6 +55,10 @@ class Lockstep(ABC):
     @abstractmethod
     def _run(self, command: Command) -> Iterator[Violation]:
         """Perform and judge. Yield what lets the sequence go on, and raise what ends it."""
+
+    def calls(self) -> tuple[str, ...]:
+        """What each step so far was to the engine. Empty if the steps themselves say that."""
+        return ()
 
     def step(self, command: Command, situation: Situation) -> list[Failure]:
         """Take a command that `check` has passed."""
@@ -88,8 +93,8 @@ class Lockstep(ABC):
             if ends_sequence(violation) or symptom not in self._symptoms:
                 self._symptoms.add(symptom)
                 trace = Trace(self.setup, tuple(self.steps))
-                places = frozenset(map(anchored, symptom.sites))
-                failures.append(Failure(trace, violation, method, situation, places))
+                anchors = frozenset((where, anchored(where)) for where in symptom.sites)
+                failures.append(Failure(trace, violation, method, situation, anchors, self.calls()))
         return failures
 
     def _sync_violations(self) -> list[tuple[str, Violation]]:

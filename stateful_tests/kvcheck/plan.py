@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from kvcheck.arguments import SearchArguments, choose_seed
+from kvcheck.baseline.base_commit import check_base, excuse_old_findings
 from kvcheck.baseline.entries import Baseline
 from kvcheck.baseline.file import read_baseline
 from kvcheck.budget import Budget
@@ -52,6 +53,7 @@ class Plan:
     budget: Budget
     seed: int
     baseline: Baseline
+    base: str | None = None
 
     @classmethod
     def of(cls, arguments: SearchArguments, driver: Driver) -> Self:
@@ -59,7 +61,18 @@ class Plan:
         if path is not None and (path.exists() or not arguments.update_baseline):
             baseline = read_baseline(path)
         budget, seed = arguments.budget(unbounded=driver.ends), choose_seed(arguments.seed)
-        return cls(Subject.of(arguments), driver, arguments.selection(), budget, seed, baseline)
+        subject, base = Subject.of(arguments), None if arguments.update_baseline else arguments.base
+        if base is not None:
+            check_base(base := base.strip(), subject.target)
+        return cls(subject, driver, arguments.selection(), budget, seed, baseline, base)
+
+    def compare_with_base(self, report: Report) -> None:
+        """Once the whole search is over."""
+        if self.base is not None and not report.interrupted:
+            try:
+                excuse_old_findings(report, self.base, self.baseline, self.subject.hang_seconds)
+            except KeyboardInterrupt:
+                report.interrupted = True
 
     def carry_out(self, out: Path | None, show: Show = lambda status: None) -> Report:
         """An interrupt, or an error after a finding, is noted in the report and not raised."""

@@ -28,6 +28,10 @@ class Exploration:
     complete: bool = False  # Every sequence up to the depth limit was covered.
     closed: bool = False  # And no longer one reaches a new state.
 
+    @property
+    def verdict(self) -> str:
+        return "closed" if self.closed else "covered to depth" if self.complete else "partial"
+
     def as_json(self) -> dict[str, Any]:
         counts = asdict(self)
         setup = counts.pop("setup")
@@ -46,6 +50,7 @@ class Report:
     waste_fails: bool = False
     seconds: float = 0.0  # Of search: start-up and shrinking aside.
     settles: int = 0
+    launches: int | None = None  # On the device, as the watch saw them. None in a replay.
     unwatched_steps: int = 0
     interrupted: bool = False
     error: str | None = None  # Why checking could not go on.
@@ -63,6 +68,14 @@ class Report:
     entries_due: list[Entry] = field(default_factory=list)  # Those within what was searched.
     entries_fired: set[Entry] = field(default_factory=set)
     no_longer_passing: set[Trace] = field(default_factory=set)
+    other_engines: list[str] = field(default_factory=list)  # If the baseline has only theirs.
+    last_find_seconds: float = 0.0  # Into the search.
+    base: str | None = None
+    also_in_base: list[Finding] = field(default_factory=list)
+
+    @property
+    def noun(self) -> str:
+        return "finding" if self.baseline_path is None and self.base is None else "new finding"
 
     @property
     def steps(self) -> int:
@@ -102,7 +115,9 @@ class Report:
             else:
                 known.page_sizes |= finding.page_sizes
         self.seconds = max(self.seconds, other.seconds)
+        self.last_find_seconds = max(self.last_find_seconds, other.last_find_seconds)
         self.settles += other.settles
+        self.launches = (self.launches or 0) + (other.launches or 0)
         self.unwatched_steps += other.unwatched_steps
         self.interrupted |= other.interrupted
         self.error = self.error or other.error
@@ -176,6 +191,8 @@ class Report:
             "baseline": self.baseline_path and str(self.baseline_path),
             "accepted": [finding_as_json(finding) for finding in self.accepted],
             "stale": [entry.as_json() for entry in self.stale_entries()],
+            "base": self.base,
+            "also_in_base": [finding_as_json(finding) for finding in self.also_in_base],
         } | self._explored()
 
     def _alike(self, used_to_pass: bool) -> list[Finding]:

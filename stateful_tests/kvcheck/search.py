@@ -102,6 +102,8 @@ class Search:
 
     def _consult_baseline(self, selection: Selection) -> None:
         report, self._activity = self._report, "replaying the baseline"
+        engines = {entry.engine for entry in self._baseline.entries}
+        report.other_engines = [] if report.engine in engines else sorted(engines)
         self._baseline = baseline = self._baseline.for_engine(report.engine)
         report.baseline_path = baseline.path
         for due, failures, regressions in recheck(
@@ -129,6 +131,7 @@ class Search:
                 worked = self._work(shift)
                 shift.result = worked.result
                 report.settles += worked.settles
+                report.launches = (report.launches or 0) + worked.launches
                 report.unwatched_steps += worked.unwatched_steps
                 for name, times in worked.hard_cases.items():
                     report.hard_cases[name] += times
@@ -185,7 +188,11 @@ class Search:
         return known is not None
 
     def _add(self, finding: Finding) -> None:
-        accepted = not finding.used_to_pass and not self._baseline.new_places(finding.failure)
+        new_places = self._baseline.new_places(finding.failure)
+        accepted = not finding.used_to_pass and not new_places
+        if new_places:
+            finding.old_places |= finding.failure.places.difference(new_places)
+            self._report.last_find_seconds = self._report.seconds
         for replaced in self._report.add(finding, accepted):
             if replaced.trace_path is not None:
                 replaced.trace_path.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """`[tool.kvcheck]` in pyproject.toml: defaults for the command line and for the pytest plugin."""
 
+import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from kvoracle import Variant
 
 BASELINE_NAME = "kvcheck-baseline.toml"
 _MENTION = re.compile(r"^\s*\[*\s*(tool\s*\.\s*)?[\"']?kvcheck[\"']?\s*[].=]", re.M | re.I)
+_HEADER = re.compile(r"^\s*\[\s*(?:(\w+)\s*\.\s*)?[\"']?([\w-]+)[\"']?\s*]\s*(?:#.*)?$", re.M)
 _FIELDS = {"options": "option", "json": "json_path"}  # Where the name is not the key's.
 _SPELLINGS = {"page-sizes": "page-size", "features": "feature", "option": "options"}
 _PATHS = ("out", "baseline", "json", "junit", "html")
@@ -31,9 +33,11 @@ class Settings:
         values = dict(self.values)
         if given.seconds is not None or given.steps is not None:
             values |= {"seconds": None, "steps": None}
-        # Options belong to one target.
+        # Options and a base belong to one target.
         is_ours = given.target is None or values.get("target") in (None, given.target)
         ours = values.pop("option", [])
+        if not is_ours:
+            values.pop("base", None)
         options = {text.partition("=")[0]: text for text in ours if is_ours}
         for override in given.option or ():
             options.pop(override.partition("=")[0].strip(), None)
@@ -52,6 +56,12 @@ def find_settings() -> Settings:
     folder = Path(os.path.relpath(project_folder()))
     path = folder / "pyproject.toml"
     source = read_text(path, "a pyproject.toml") if path.is_file() else ""
+    headers = _HEADER.findall(source)
+    for slip in difflib.get_close_matches(
+        "kvcheck", [name.lower() for _, name in headers], 1, 0.85
+    ):
+        if ("tool", "kvcheck") not in headers:  # Or builtin would be checked, and pass.
+            raise CheckError(f"{path}: a table named {slip} must be spelled [tool.kvcheck]")
     if not _MENTION.search(source):  # Then whether it is valid is not our business.
         return Settings(folder)
     table = parse_toml(source, path).get("tool", {}).get("kvcheck", {})
@@ -73,7 +83,7 @@ def read_values(table: Any, folder: Path, where: str) -> dict[str, Any]:
             raise CheckError(f"{where}: {key}: {error}") from error
         if name in _PATHS:
             read = folder / Path(read).expanduser()
-        elif name == "target" and _is_path(read) and folder != Path():
+        elif name in ("target", "base") and _is_path(read) and folder != Path():
             read = str(folder / Path(read).expanduser())
         values[_FIELDS.get(name, name.replace("-", "_"))] = read
     if "seconds" in values and "steps" in values:
@@ -92,11 +102,14 @@ def _options(table: Any) -> list[str]:
 
 
 def _jobs(value: Any) -> str:
+    if isinstance(value, str) and value.strip().isdecimal():
+        value = int(value)
     return one_of(["auto"])(value) if isinstance(value, str) else str(whole(1)(value))
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "target": text,
+    "base": text,
     "layer": one_of(LayerName),
     "variant": one_of(Variant),
     "page-size": listed(whole(1)),

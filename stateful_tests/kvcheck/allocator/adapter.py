@@ -94,6 +94,7 @@ class AllocatorAdapter:
         self._state = state  # Read only to turn positions in runs into slots.
         self._monitor = monitor
         self.arguments: list[Argument] = []
+        self.calls: list[str] = []  # One for each step, from an adapter that translates them.
 
     def perform(self, command: c.Command) -> Any:
         """Returns what the allocator did: a tensor of slots, a size or None."""

@@ -57,6 +57,8 @@ class AllocatorLockstep(Lockstep):
             raise Illegal(f"this target has no {missing[0]}")
         if getattr(command, "breaks", "") and not self.engine.contracts:
             raise Illegal("this target checks no contracts")
+        if isinstance(command, c.Alloc) and missing is None and self.offers(c.Extend):
+            raise Illegal("the step alloc is not for a hybrid above page size 1: use alloc_extend")
         self.oracle.check(command)
         if missing is None:
             raise Illegal(f"this target has no counterpart of {command.verb}")
@@ -71,6 +73,9 @@ class AllocatorLockstep(Lockstep):
 
     def operation(self, command: c.Command) -> str:
         return self.engine.methods_of(type(command))[0]
+
+    def calls(self) -> tuple[str, ...]:
+        return tuple(self._adapter.calls)
 
     def fingerprint(self) -> Hashable:
         return self.engine.fingerprint(self.engine.allocator)
@@ -104,6 +109,7 @@ class AllocatorLockstep(Lockstep):
         self._settles.update(command, settles > 0)
 
         refused = returned is None and isinstance(command, c.Allocation | c.Pair)
+        self.refused = len(self.steps) if refused else self.refused
         if refused and (launched := self.monitor.watch.launches - launches):
             yield properties.RefusalLaunched([("launches", 0, launched)])
 

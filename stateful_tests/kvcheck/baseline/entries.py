@@ -42,7 +42,8 @@ class Entry:
             and self.operation in (None, failure.operation)
             and self.applies_to(CodePath.of(failure.trace.setup))
             and self.situation <= failure.situation
-            and self.place in (None, place)
+            # A place may be copied from a report, though its line number will not last.
+            and (self.place in (None, place) or (self.place, place) in failure.anchors)
         )
 
     def as_json(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The baseline as a TOML file, which people edit. An update keeps all that they have written."""
 
+import re
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,7 @@ def _entry(table: dict[str, Any]) -> Entry:
         name = known_key(key, _READERS)
         try:
             fields[name] = _READERS[name](value)
-        except (ValueError, CheckError) as error:
+        except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
     for name in ("engine", "property"):
         if name not in fields:
@@ -110,7 +111,11 @@ def _engine(value: Any) -> str:
 
 def _trace(value: Any) -> Trace:
     lines = text(value).replace(";", "\n")
-    return parse_trace(f"{_TRACE_HEADER} \n{lines}", "part", first_line=0).trace
+    try:
+        return parse_trace(f"{_TRACE_HEADER} \n{lines}", "", first_line=0).trace
+    except CheckError as error:
+        cause = re.sub(r"^:(\d+):", r"item \1, counting by semicolons:", str(error))
+        raise ValueError(cause.removeprefix(": ")) from error
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {

@@ -24,6 +24,7 @@ def accept_findings(path: Path, known: Baseline, report: Report, worker: Worker)
     update_baseline(path, report.engine, added, report.no_longer_passing)
     report.accepted += report.findings
     report.findings, report.baseline_path = [], path
+    report.other_engines = []
     return len(added)
 
 

@@ -83,7 +83,7 @@ class CacheGenerator(Generator):
             (c.Retract, 1, self._retract),
             (c.UnlockSwa, 8, self._unlock_swa),
             (c.Evict, 4, self._evict),
-            (c.Flush, 1, self._flush),
+            (c.Flush, 4, self._flush),
             (BeginGroup, 12, self._begin_group),
             (EndGroup, 4, lambda picks: EndGroup()),
         ]

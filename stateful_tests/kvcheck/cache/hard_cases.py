@@ -82,11 +82,17 @@ def _by_allocation(state: CacheState, command: c.Allocation) -> Iterator[str]:
         yield EVICTS_SWA
     if demand > min(full_free, swa_free) and min(full_left, swa_left) == 0:
         yield EXACT_FIT
-    rows = [state.requests[name].row for name in c.requests_of(command)]
-    if isinstance(command, c.Decode) and any(len(row.slots) > row.committed for row in rows):
+    batch = [state.requests[name] for name in c.requests_of(command)]
+    if isinstance(command, c.Decode) and any(_has_spare_slots(state, r) for r in batch):
         yield DECODE_INTO_DRAFTS
-    if isinstance(command, c.Preallocate) and rows[0].protected:
+    if isinstance(command, c.Preallocate) and batch[0].row.protected:
         yield PREALLOCATED_OVER_MATCH
+
+
+def _has_spare_slots(state: CacheState, request: Request) -> bool:
+    """The rest of its last page does not count: some engines list that in every row."""
+    row, pages_for = request.row, state.geometry.pages_for
+    return request.drafted > row.committed or pages_for(len(row.slots)) > pages_for(row.committed)
 
 
 def _by_match(state: CacheState, prompt: bytes) -> Iterator[str]:

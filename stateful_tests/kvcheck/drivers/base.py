@@ -56,6 +56,7 @@ class Duty:
 class Worked(NamedTuple):
     result: Any
     settles: int
+    launches: int
     unwatched_steps: int
     hard_cases: Counter[str]
 
@@ -63,8 +64,10 @@ class Worked(NamedTuple):
 def work(bench: Bench, shift: Shift) -> Worked:
     tally = bench.monitor.tally
     tally.reset()  # Shrinking has been at it.
+    launches_before = bench.monitor.watch.launches
     result = shift.job(bench, Duty(bench, shift))
-    return Worked(result, tally.settles, tally.unwatched_steps, tally.hard_cases)
+    launches = bench.monitor.watch.launches - launches_before
+    return Worked(result, tally.settles, launches, tally.unwatched_steps, tally.hard_cases)
 
 
 class Driver(ABC):

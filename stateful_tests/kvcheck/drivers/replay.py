@@ -27,7 +27,10 @@ def replay(bench: Bench, trace: Trace, skip_illegal: bool = False) -> Replay:
         except Illegal as illegal:
             if skip_illegal:
                 continue
-            return Replay(failures, Divergence(number, str(illegal)))
+            hint = f" (step {lockstep.refused} was refused for lack of room)"
+            return Replay(
+                failures, Divergence(number, f"{illegal}{hint if lockstep.refused else ''}")
+            )
         failures += lockstep.step(command, lockstep.situation(command))
         if lockstep.ended:
             break

@@ -1,6 +1,6 @@
 """`kvcheck export`: an allocator trace as a script that needs only the engine.
 
-The engine is not loaded. The trace runs on kvpool, so that the oracle can say what must hold at its
+The engine is not run. The trace runs on kvpool, so that the oracle can say what must hold at its
 end, in terms of runs and counts that are the same for any engine.
 """
 

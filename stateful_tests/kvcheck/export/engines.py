@@ -4,8 +4,10 @@ import keyword
 import re
 from typing import NamedTuple
 
+from kvcheck import protocol
 from kvcheck.configuration import Setup
 from kvcheck.errors import CheckError
+from kvcheck.targets.factory import resolve
 from kvoracle import Variant
 
 _FACTORY = re.compile(r"([^\W\d][\w.]*):([^\W\d][\w.]*)")
@@ -52,6 +54,11 @@ def choose(target: str | None, setup: Setup) -> Engine:
         return _kvpool(setup)
     if named := _FACTORY.fullmatch(target):
         if all(p.isidentifier() and not keyword.iskeyword(p) for p in re.split("[.:]", target)):
+            if _is_an_adapter(target):
+                raise CheckError(
+                    f"{target} is an adapter, whose findings do not export: "
+                    "the report shows its calls beside each step"
+                )
             return _factory(named[1], named[2], setup)
     elif "sglang" in target.lower():  # One script serves every release.
         return _sglang(setup)
@@ -59,6 +66,13 @@ def choose(target: str | None, setup: Setup) -> Engine:
         f"cannot export for {target!r}: a script calls SGLang's method names, "
         "so name sglang, builtin or package.module:factory"
     )
+
+
+def _is_an_adapter(target: str) -> bool:
+    try:
+        return isinstance(resolve(target), protocol.Engine)
+    except CheckError:  # The script may be for another machine.
+        return False
 
 
 def _sglang(setup: Setup) -> Engine:

@@ -1,14 +1,14 @@
 """Everything that the page says, as plain data."""
 
 import json
+from collections import Counter
 
-from kvcheck.display import counted, format_finding
+from kvcheck.display import counted, format_finding, format_steps
 from kvcheck.findings import Finding
 from kvcheck.page import limits
 from kvcheck.page.limits import Json, clipped
 from kvcheck.page.recording import Recording, record
 from kvcheck.report import Report
-from kvcheck.syntax import format_command
 from kvcheck.worker import Worker
 
 
@@ -27,7 +27,10 @@ def page_contents(report: Report, worker: Worker) -> Json:
     facts += [counted(report.steps, "step")] if report.steps else []
     facts += [f"seed {report.seed}"] if report.seed is not None and not report.explorations else []
     facts += [f"{len(report.accepted)} accepted by the baseline"] if report.accepted else []
-    noun = "finding" if report.baseline_path is None else "new finding"
+    facts += [f"{len(report.also_in_base)} also in the base"] if report.also_in_base else []
+    verdicts = Counter(scope.verdict for scope in report.explorations)
+    facts += [f"{counted(count, 'scope')} {verdict}" for verdict, count in verdicts.items()]
+    noun = report.noun
     cut_short = "The run was interrupted." if report.interrupted else ""
     return {
         "target": clipped(report.target),
@@ -59,10 +62,11 @@ def _entry(finding: Finding, recording: Recording, report: Report) -> Json:
         "pageSize": geometry.page_size,
         "facts": list(map(clipped, facts)),
         "differences": [
-            list(map(clipped, row)) for row in violation.differences[: limits.DIFFERENCES]
+            list(map(clipped, row))
+            for row in finding.marked(violation.differences[: limits.DIFFERENCES])
         ],
         "differenceCount": len(violation.differences),
-        "steps": [clipped(format_command(step)) for step in steps[-limits.STEPS :]],
+        "steps": list(map(clipped, format_steps(failure)[-limits.STEPS :])),
         "stepCount": len(steps),
         "frames": recording.frames,
         "problem": clipped(recording.problem),

@@ -20,6 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kvcheck-steps", type=int, metavar="N", help="or steps, with which a seed repeats")
     add("--kvcheck-seed", type=int, metavar="N", help="random unless given")
     add("--kvcheck-device", choices=["cpu", "cuda"], help="cpu emulates a GPU")
+    add("--kvcheck-base", metavar="TARGET", help="the code before the change")
     add("--kvcheck-out", metavar="DIR", help="for traces")
 
 

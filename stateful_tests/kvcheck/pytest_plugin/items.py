@@ -16,7 +16,7 @@ from kvcheck.pytest_plugin.declaration import Suite
 
 R = TypeVar("R")
 
-_FLAGS = ("seconds", "steps", "seed", "device", "out")
+_FLAGS = ("seconds", "steps", "seed", "device", "base", "out")
 
 
 class SuiteCollector(pytest.Collector):
@@ -72,4 +72,4 @@ class PartItem(pytest.Item):
         self.add_report_section("call", "kvcheck", text)
 
     def reportinfo(self) -> tuple[os.PathLike[str], int, str]:
-        return Path(self.path), 0, f"{self._suite.name}[{self.name}]"
+        return Path(self.path), 0, f"{self._suite.name}::{self.name}"

@@ -1,5 +1,6 @@
 """The `no_syncs` fixture's value."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -31,6 +32,8 @@ class NoSyncs:
     def whole_test(self) -> Iterator[None]:
         start, self._has_blocks = len(self.watch.syncs), False
         yield
+        if not self.watch.launches and not self.watch.syncs:
+            warnings.warn('no_syncs checked nothing: no tensor was on "cuda"', stacklevel=1)
         if not self._has_blocks:
             self._judge(start)
 

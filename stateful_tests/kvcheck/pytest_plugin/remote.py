@@ -52,7 +52,13 @@ def search_part(request: Request, part: Part) -> tuple[str, bool, dict[str, Any]
     """What to print, whether it failed, and plain data for the controller."""
     from kvcheck.arguments import DEFAULT_OUT
     from kvcheck.budget import Budget
-    from kvcheck.display import format_findings, format_verdict, printable, stale_line
+    from kvcheck.display import (
+        format_cautions,
+        format_findings,
+        format_verdict,
+        printable,
+        stale_line,
+    )
     from kvcheck.drivers.hunt import Hunt
     from kvcheck.plan import Plan
     from kvoracle import Variant
@@ -65,10 +71,12 @@ def search_part(request: Request, part: Part) -> tuple[str, bool, dict[str, Any]
     steps = max(_LEAST_STEPS, round(plan.budget.steps * part.share, 0))
     budget = Budget(plan.budget.seconds * part.share, steps)
     report = replace(plan, selection=selection, budget=budget).carry_out(None)
+    plan.compare_with_base(report)
 
     out = arguments.out or DEFAULT_OUT
     traces = dict(finding.name_trace(out, report.target) for finding in report.findings)
-    lines = [format_findings(report) + format_verdict(report), *filter(None, [report.error])]
+    lines = [format_findings(report) + format_verdict(report), *format_cautions(report)]
+    lines += filter(None, [report.error])
     outcome = {
         "traces": {path.name: text for path, text in traces.items()},
         "out": str(out),

@@ -25,7 +25,7 @@ def load_target(name: str, device: str) -> Target:
         from kvcheck.targets.builtin import Builtin
 
         return Builtin(name, device)
-    project = _project_named(name)
+    project = project_named(name)
     if project is SGLANG:
         from kvcheck.targets.sglang.target import SGLang
 
@@ -42,11 +42,12 @@ def load_target(name: str, device: str) -> Target:
         return load_users_target(name, device)
     raise CheckError(
         f"unknown target {name!r}: expected builtin, sglang, sglang==VERSION, freetoken, "
-        "freetoken==VERSION, package.module:factory, or the path of either's wheel or folder"
+        "freetoken==VERSION, the path of either's wheel or folder, or package.module:name, "
+        "with dots and no .py, for your own Engine or factory"
     )
 
 
-def _project_named(name: str) -> Project | None:
+def project_named(name: str) -> Project | None:
     if release := _RELEASE.fullmatch(name):
         return SGLANG if release[1].lower() == SGLANG.name else FREETOKEN
     path = Path(name).expanduser()

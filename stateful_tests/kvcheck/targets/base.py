@@ -52,7 +52,7 @@ class Target(ABC):
     def check_option(self, name: str, value: str) -> str:
         """The value as the target spells it."""
         if name not in self.option_values:
-            known = ", ".join(self.option_values)
+            known = ", ".join(self.option_values) or "none"
             hint = suggestion(name, self.option_values) or f" (it has: {known})"
             raise CheckError(f"{self.name} has no option {name!r}{hint}")
         values = self.option_values[name]

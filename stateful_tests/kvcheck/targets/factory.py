@@ -22,18 +22,23 @@ from kvoracle import Geometry, Variant
 _ARGUMENTS = ("variant", "size", "size_swa", "page_size", "device")
 
 
-def load_users_target(name: str, device: str) -> Target:
+def resolve(name: str) -> Any:
     sys.path[:0] = str(Path.cwd()), str(project_folder())
     try:
         named = pkgutil.resolve_name(name)
-        if isinstance(named, type) and issubclass(named, Engine):
-            named = named()
+        return named() if isinstance(named, type) and issubclass(named, Engine) else named
     except Exception as error:
         raise CheckError(f"cannot load {name}: {one_line(error)}") from error
+
+
+def load_users_target(name: str, device: str) -> Target:
+    named = resolve(name)
     if isinstance(named, Engine):
         return Adapted(name, device, named)
     if isinstance(named, type) and issubclass(named, Allocator | Cache):
         raise CheckError(f"{name} is one layer: name the subclass of Engine that builds it")
+    if any(callable(getattr(named, layer, None)) for layer in ("allocator", "cache")):
+        raise CheckError(f"{name} must be a subclass of kvcheck.protocol.Engine")
     if not callable(named):
         raise CheckError(f"{name} is neither a function nor a subclass of kvcheck.protocol.Engine")
     return Factory(name, device, named)

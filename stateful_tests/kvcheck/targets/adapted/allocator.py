@@ -1,5 +1,6 @@
 """An adapter's pools and allocator, as the allocator layer drives them."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ _METHODS: dict[type[c.Command], str] = {
     c.AvailableSize: "available_pages",
 }
 _FREES = {c.Side.BOTH: "free", c.Side.SWA: "free_swa", c.Side.FULL: "free_full"}
+_PAGES = reprlib.Repr()  # It shortens a long list.
 
 
 class AdaptedPools(AllocatorEngine):
@@ -36,7 +38,7 @@ class AdaptedPools(AllocatorEngine):
     def __init__(
         self, adapter: Any, offered: frozenset[str], geometry: Geometry, first_page: int
     ) -> None:
-        self.allocator = adapter
+        super().__init__(adapter, free_pages=lambda pool: ())  # `snapshot` reads them itself.
         self.shift = 1 - first_page
         self.filled: dict[int, int] = {}  # The slots in use, of pages that may be partly filled.
         self._offered = offered
@@ -111,10 +113,13 @@ class AdaptedPools(AllocatorEngine):
             if (listed := sorted(page - self.shift for page in free)) != (
                 due := list(range(first_page, first_page + count))
             ):
+                hint = "Engine.first_page says where the numbers start"
+                if len(listed) != count:
+                    hint = f"spec.{name.replace('free', 'pages')} is its size, in pages"
                 raise AdapterFault(
                     self.allocator,
-                    f".pools() gave {name}={listed[:8]} for a new pool of {count}, not {due[:8]}; "
-                    "Engine.first_page says where the numbers start",
+                    f".pools() gave {name}={_PAGES.repr(listed)} for a new pool of {count}, "
+                    f"not {_PAGES.repr(due)}; {hint}",
                 )
         if geometry.hybrid and state.mapping[:-1].any():
             raise AdapterFault(self.allocator, ".pools() gave peers before anything was allocated")
@@ -128,6 +133,7 @@ class _PageCalls(AllocatorAdapter):
     def perform(self, command: c.Command) -> Any:
         engine, state = self._engine, self._state
         (method,) = engine.methods_of(type(command))
+        self.calls.append("no call")  # Until there is one: the tokens may fit in a run's last page.
         if isinstance(command, c.Allocation):
             page_count = state.demand(command)[0]
             pages = self._take(method, page_count, page_count) if page_count else []
@@ -151,14 +157,20 @@ class _PageCalls(AllocatorAdapter):
             self._call(method)
         return None
 
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        self.calls[-1] = f"{method}({', '.join(map(_PAGES.repr, args))})"
+        return super()._call(method, *args, **kwargs)
+
     def _named(self, *spans: c.Span) -> list[int]:
         return [page - self._engine.shift for page in dict.fromkeys(self._state.pages(*spans))]
 
     def _take(self, method: str, argument: object, page_count: int) -> list[int] | None:
         if (returned := self._call(method, argument)) is None:
+            self.calls[-1] += " -> None"
             return None
         with reading(self._engine.allocator, method):
             pages = self._engine.pages(returned, "its pages")
+        self.calls[-1] += f" -> {_PAGES.repr([page - self._engine.shift for page in pages])}"
         if len(pages) != page_count:
             raise properties.AllocLayout([("number of pages", page_count, len(pages))])
         return pages

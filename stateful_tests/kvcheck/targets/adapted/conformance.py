@@ -1,5 +1,6 @@
 """Holds an adapter to the protocol. What it gets wrong is its own fault, and never a finding."""
 
+import difflib
 import inspect
 import operator
 from collections.abc import Iterator
@@ -29,12 +30,16 @@ def offered_methods(adapter: object, protocol: type) -> frozenset[str]:
 @cache
 def _offered_by(adapter: type, protocol: type) -> frozenset[str]:
     offered = set()
+    others = [name for name in vars(adapter) if name[0] != "_" and not hasattr(protocol, name)]
     for name, declared in vars(protocol).items():
         if name.startswith("_") or not callable(declared):
             continue
         if (method := getattr(adapter, name, declared)) is declared:
             if getattr(declared, "__isabstractmethod__", False):
                 raise AdapterFault(adapter, f" lacks the method {name}")
+            # Or a slip would leave the method unchecked, and the run green.
+            for slip in difflib.get_close_matches(name, others, n=1, cutoff=0.9):
+                raise AdapterFault(adapter, f".{slip} is not of the protocol: did you mean {name}?")
             continue
         arguments = list(inspect.signature(declared).parameters)
         is_static = isinstance(inspect.getattr_static(adapter, name), staticmethod | classmethod)

@@ -47,10 +47,11 @@ class Adapted(Target):
         self.layers = tuple(layer for layer in _PROTOCOLS if layer in offered)
         if not self.layers:
             raise AdapterFault(engine, " has neither the method allocator nor cache")
-        with reading(engine, "page_sizes"):
+        try:
             self.page_sizes = tuple(numbers(engine.page_sizes, "page_sizes"))
-        with reading(engine, "first_page"):
             self._first_page = number(engine.first_page, "first_page")
+        except Malformed as error:
+            raise AdapterFault(engine, f" has {error}") from error
         if min(self.page_sizes, default=0) < 1:
             raise AdapterFault(engine, ".page_sizes must list sizes of 1 or more")
         if isinstance(engine.features, str) or not set(engine.features) <= _NEEDED_BY.keys():
