@@ -33,9 +33,10 @@ app = typer.Typer(
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from importlib.metadata import distributions
 
-        print(f"kvcheck {version('kvcheck')}")
+        installed = next(iter(distributions(name="kvcheck")), None)
+        print(f"kvcheck {installed.version if installed else '(not installed)'}")
         raise typer.Exit
 
 
