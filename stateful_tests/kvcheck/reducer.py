@@ -21,7 +21,7 @@ Attempt = Callable[[Trace], list[Failure]]
 
 EFFORT = 12_000  # Steps to replay, on top of what it takes to get a long sequence short.
 _LONG = 64
-_SHORT = 12  # The passes that try many candidates for each step wait until a trace is this short.
+_SHORT = 12  # Short enough to read. The costly passes wait until a trace is within twice that.
 
 
 class Reducer:
@@ -94,7 +94,8 @@ class Reducer:
     def _cut_with_pools(self) -> Iterator[Trace]:
         """A step that only fills a pool can go, or shrink, if the pool shrinks with it."""
         trace = self.best.trace
-        if len(trace.steps) > _SHORT or not any("pool" in fact for fact in self.best.situation):
+        is_short_of_room = any("pool" in fact for fact in self.best.situation)
+        if len(trace.steps) > 2 * _SHORT or not (is_short_of_room or len(trace.steps) > _SHORT):
             return
         geometry = trace.setup.geometry
         for index, command in enumerate(trace.steps[:-1]):
@@ -107,7 +108,7 @@ class Reducer:
     def _merge_runs(self) -> Iterator[Trace]:
         """Use one run for another from some step on, so that the other's steps can go."""
         trace = self.best.trace
-        if len(trace.steps) > _SHORT:
+        if len(trace.steps) > 2 * _SHORT:
             return
         names = _names(trace)
         for old, new, index in product(names, names, range(1, len(trace.steps))):
@@ -127,8 +128,8 @@ class Reducer:
         return any(map(self._try, candidates))
 
     def _try(self, candidate: Trace) -> bool:
-        # A trace that is still too long to read is worth another full effort.
-        overdraft = EFFORT if len(self.best.trace.steps) > _SHORT else 0
+        # A trace that is still too long to read is worth more effort.
+        overdraft = 2 * EFFORT if len(self.best.trace.steps) > _SHORT else 0
         if candidate in self._tried or self._steps_left + overdraft <= 0:
             return False
         self._steps_left -= len(candidate.steps)

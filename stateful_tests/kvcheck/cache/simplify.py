@@ -12,8 +12,8 @@ def plainer_commands(command: Command) -> list[Command]:
     if isinstance(command, c.AdmitShielded):
         plainer.append(c.Admit(command.request, command.prompt))
     if isinstance(command, c.Admit):
-        length = len(c.spell(command.prompt))
-        plainer.append(type(command)(command.request, (c.Tokens(0, length),)))
+        prompt = c.spell(command.prompt)
+        plainer += [replace(command, prompt=c.stretches(p)) for p in (bytes(len(prompt)), prompt)]
     if isinstance(command, c.Retract):
         plainer.append(c.Abort(command.request))
     if isinstance(command, c.Preallocate):
@@ -22,21 +22,38 @@ def plainer_commands(command: Command) -> list[Command]:
 
 
 def plainer_sequences(steps: tuple[Command, ...]) -> Iterator[tuple[Command, ...]]:
+    yield from _with_longer_prompts(steps)
+    yield from _with_chunks_joined(steps)
+
+
+def _with_chunks_joined(steps: tuple[Command, ...]) -> Iterator[tuple[Command, ...]]:
+    """Give a lone chunk's tokens to the request's earlier chunk."""
+    for late, step in enumerate(steps[:-1]):
+        if isinstance(step, c.Prefill) and len(step.batch) == 1:
+            name, count = step.batch[0]
+            for early in range(late):
+                if (longer := _with_longer_chunks(steps[early], name, count)) != steps[early]:
+                    yield (*steps[:early], longer, *steps[early + 1 : late], *steps[late + 1 :])
+
+
+def _with_longer_prompts(steps: tuple[Command, ...]) -> Iterator[tuple[Command, ...]]:
     """Move a request's first decoded tokens into its prompt, the most first."""
     for admit in (step for step in steps if isinstance(step, c.Admit)):
         name = admit.request
-        decodes = [i for i, step in enumerate(steps[:-1]) if _decodes_alone(step, name)]
+        tokens = {
+            index: step.batch[0].token
+            for index, step in enumerate(steps[:-1])
+            if isinstance(step, c.Decode) and c.requests_of(step) == [name]
+        }
+        decodes = list(tokens)
         for count in range(len(decodes), 0, -1):
-            longer = replace(admit, prompt=c.stretches(c.spell(admit.prompt) + bytes(count)))
+            moved = bytes(tokens[index] for index in decodes[:count])
+            longer = replace(admit, prompt=c.stretches(c.spell(admit.prompt) + moved))
             yield tuple(
                 longer if step is admit else _with_longer_chunks(step, name, count)
                 for index, step in enumerate(steps)
                 if index not in decodes[:count]
             )
-
-
-def _decodes_alone(step: Command, name: str) -> bool:
-    return isinstance(step, c.Decode) and c.requests_of(step) == [name]
 
 
 def _with_longer_chunks(step: Command, name: str, count: int) -> Command:
