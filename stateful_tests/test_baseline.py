@@ -83,6 +83,14 @@ def test_a_new_leak_in_the_method_of_a_known_one_fails(check, new, used_to_pass)
     assert check(LEAK_OF_THREE, new)[0] == 0
 
 
+def test_an_update_learns_both_symptoms_of_one_command(check):
+    """A plain run leaves the command out after whichever comes first."""
+    either = "if len(x) % 2: return self.leak_peers(x)", "if len(x): return self.free_swa(x)"
+    check(*either, flags="--update-baseline")
+    entries = read_baseline(BASELINE).entries
+    assert {e.place for e in entries if e.operation == "free_segment"} == {"full pool", "SWA pool"}
+
+
 def test_an_entry_that_no_longer_fires_is_reported_and_an_update_keeps_every_edit(check):
     check(SYNC, flags="--update-baseline")
     edited = BASELINE.read_text().replace('reason = ""', '# Ask Ada.\nreason = "caf\xe9"  # Soon.')

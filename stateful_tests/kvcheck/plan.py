@@ -54,6 +54,7 @@ class Plan:
     seed: int
     baseline: Baseline
     base: str | None = None
+    retries: bool = False  # A baseline needs each name that a fault has, and not only the first.
 
     @classmethod
     def of(cls, arguments: SearchArguments, driver: Driver) -> Self:
@@ -64,7 +65,8 @@ class Plan:
         subject, base = Subject.of(arguments), None if arguments.update_baseline else arguments.base
         if base is not None:
             check_base(base := base.strip(), subject.target)
-        return cls(subject, driver, arguments.selection(), budget, seed, baseline, base)
+        retries = arguments.update_baseline and not driver.ends
+        return cls(subject, driver, arguments.selection(), budget, seed, baseline, base, retries)
 
     def compare_with_base(self, report: Report) -> None:
         """Once the whole search is over."""
@@ -82,7 +84,7 @@ class Plan:
         worker.on_tick = lambda: show(search.status)
         try:
             with worker:
-                search.run(self.driver, self.selection, self.budget, self.seed)
+                search.run(self.driver, self.selection, self.budget, self.seed, self.retries)
         except KeyboardInterrupt:
             report.interrupted = True
         except CheckError as error:

@@ -57,13 +57,17 @@ class Search:
         self._report = report
         self._out = out
         self._excluded: dict[Configuration, set[Exclusion]] = defaultdict(set)
+        self._fatal: set[Exclusion] = set()  # These cost a process, or a hang's wait.
         self._costs: dict[Configuration, float] = {}
         self._budget = Budget()
         self._hangs_left = 0
         self._activity = "loading"
         self._shift_began: tuple[float, int] | None = None
 
-    def run(self, driver: Driver, selection: Selection, budget: Budget, seed: int) -> None:
+    def run(
+        self, driver: Driver, selection: Selection, budget: Budget, seed: int, retries: bool = False
+    ) -> None:
+        """With `retries`, each shift tries again what failed before, to meet its other symptoms."""
         report, self._budget = self._report, budget
         found = self._worker.run(_survey, driver, selection)
         self._costs, report.unchecked = found.costs, found.unchecked
@@ -86,6 +90,8 @@ class Search:
             if min(shift.step_count, shift.seconds, budget.findings - len(report.findings)) <= 0:
                 return
             shift.seed, shift.excluded = seed << 32 | number, self._excluded[shift.configuration]
+            if retries:
+                shift.excluded = shift.excluded & self._fatal
             self._take(shift)
             last_busy = number if report.steps > steps_before else last_busy
             if number - last_busy > _IDLE_SHIFTS:
@@ -137,6 +143,7 @@ class Search:
                     report.hard_cases[name] += times
             except TargetLost as lost:
                 failures.append(lost.failure)
+                self._fatal.add(lost.failure.exclusion)
                 began += worker.hang_seconds if _is_hang(lost.failure) else 0
             finally:
                 self._shift_began = None
