@@ -91,6 +91,14 @@ def test_an_update_learns_both_symptoms_of_one_command(check):
     assert {e.place for e in entries if e.operation == "free_segment"} == {"full pool", "SWA pool"}
 
 
+def test_an_update_accepts_all_that_its_own_traces_show(check):
+    """The search meets only the wait. Shrunk, its trace has pools of one page, and so crashes."""
+    lines = SYNC, "assert self.full_to_swa_index_mapping.numel() > 3"
+    assert check(*lines, flags="--update-baseline --steps 60")[0] == 0
+    assert "crash.exception" in {entry.property for entry in read_baseline(BASELINE).entries}
+    assert check(*lines, flags="--steps 60")[0] == 0
+
+
 def test_an_entry_that_no_longer_fires_is_reported_and_an_update_keeps_every_edit(check):
     check(SYNC, flags="--update-baseline")
     edited = BASELINE.read_text().replace('reason = ""', '# Ask Ada.\nreason = "caf\xe9"  # Soon.')

@@ -6,6 +6,7 @@ from pathlib import Path
 from kvcheck.baseline.entries import Baseline, Entry
 from kvcheck.baseline.file import update_baseline
 from kvcheck.baseline.lookalikes import find_lookalikes
+from kvcheck.drivers.replay import replay
 from kvcheck.failures import Failure
 from kvcheck.report import Report
 from kvcheck.trace import Trace
@@ -15,8 +16,9 @@ from kvcheck.worker import TargetLost, Worker
 def accept_findings(path: Path, known: Baseline, report: Report, worker: Worker) -> int:
     """Returns the number of entries that it added."""
     baseline, added = known.for_engine(report.engine), list[Entry]()
-    for finding in report.sorted_findings():
-        failure = finding.failure
+    found = [finding.failure for finding in report.sorted_findings()]
+    # Every run replays these traces, and shrinking may have led one into a further failure.
+    for failure in [*found, *(other for one in found for other in _all_in(worker, one.trace))]:
         for place in baseline.new_places(failure):
             entry = Entry.of(failure, report.engine, place)
             added.append(replace(entry, passing=_lookalikes(worker, failure)))
@@ -26,6 +28,13 @@ def accept_findings(path: Path, known: Baseline, report: Report, worker: Worker)
     report.findings, report.baseline_path = [], path
     report.other_engines = []
     return len(added)
+
+
+def _all_in(worker: Worker, trace: Trace) -> list[Failure]:
+    try:
+        return worker.run(replay, trace).failures
+    except TargetLost as lost:
+        return [lost.failure]
 
 
 def _lookalikes(worker: Worker, failure: Failure) -> tuple[Trace, ...]:
