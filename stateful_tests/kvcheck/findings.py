@@ -20,9 +20,7 @@ class Finding:
     page_sizes: set[int] = field(default_factory=set)  # All at which it showed.
     trace_path: Path | None = None
     used_to_pass: bool = False  # The baseline says so, though it accepts a fault like it.
-    old_places: set[str | None] = field(
-        default_factory=set
-    )  # Those of its places that are not new.
+    old_places: set[str | None] = field(default_factory=set)  # Its places that are not new.
 
     def __post_init__(self) -> None:
         self.page_sizes.add(self.failure.trace.setup.geometry.page_size)
