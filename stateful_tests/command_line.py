@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from kvcheck import cli
+from warm_start import run_module
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "kvcheck"]
@@ -32,17 +33,18 @@ def kvcheck_here(monkeypatch, capfd, *arguments):
     return stopped.value.code, "".join(capfd.readouterr())
 
 
-def kvcheck(folder, *arguments):
-    """The finished process, with the JSON that it wrote as `.report`."""
+def kvcheck(folder, *arguments, cold=False):
+    """The finished process, with the JSON that it wrote as `.report`.
+
+    `cold` starts a new interpreter, which is slower and has a hash seed of its own.
+    """
     json_path = folder / "report.json"
     json_path.unlink(missing_ok=True)
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments), "--json", json_path],
-        cwd=folder,
-        env=ENVIRONMENT,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
+    words = [*map(str, arguments), "--json", str(json_path)]
+    where = {"cwd": folder, "env": ENVIRONMENT, "timeout": 900}
+    if cold:
+        done = subprocess.run([*COMMAND, *words], capture_output=True, text=True, **where)
+    else:
+        done = run_module(["kvcheck", *words], **where)
     done.report = json.loads(json_path.read_text()) if json_path.exists() else None
     return done

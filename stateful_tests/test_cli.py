@@ -24,7 +24,7 @@ def found(done):
 
 def test_builtin_has_no_finding_and_a_seed_repeats(tmp_path, device):
     arguments = "run", "--steps", 1200, "--seed", 5, "--device", device
-    first, second = kvcheck(tmp_path, *arguments), kvcheck(tmp_path, *arguments)
+    first, second = kvcheck(tmp_path, *arguments), kvcheck(tmp_path, *arguments, cold=True)
     assert first.returncode == 0, first.stdout + first.stderr
     expected = {"format": 1, "target": "builtin", "device": device, "seed": 5, "steps": 1200}
     assert first.report.items() >= {**expected, "findings": []}.items()

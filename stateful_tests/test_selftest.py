@@ -19,6 +19,7 @@ from kvoracle import Variant
 
 NAMES = list(CATALOGUE)
 LONGEST = {"allocator": 8, "cache": 12}
+PARTS = 14  # Short ones, so that no core is left waiting for the last.
 
 
 def test_every_fault_still_fits_the_source_and_every_kind_has_one():
@@ -35,9 +36,9 @@ def test_an_edit_that_no_longer_fits_is_an_error():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", range(PARTS))
 def test_every_fault_is_caught_and_shrunk(part, tmp_path):
-    names = NAMES[part::4]
+    names = NAMES[part::PARTS]
     done = kvcheck(tmp_path, "selftest", "--seed", 1, *(f"--fault={name}" for name in names))
     assert done.returncode == 0, done.stdout + done.stderr
     assert [result["name"] for result in done.report["faults"]] == names

@@ -24,7 +24,8 @@ from kvpool import HybridAllocator
 
 
 def test_a_seed_repeats_and_the_report_owns_up_to_sampling(tmp_path):
-    first, second = (kvcheck(tmp_path, "soak", "--steps", 2000, "--seed", 3) for _ in range(2))
+    arguments = "soak", "--steps", 2000, "--seed", 3
+    first, second = kvcheck(tmp_path, *arguments), kvcheck(tmp_path, *arguments, cold=True)
     assert first.returncode == 0, first.stdout + first.stderr
     assert first.report | {"seconds": 0} == second.report | {"seconds": 0}
     assert 0 < first.report["watched_steps"] < first.report["steps"] == 2000
