@@ -22,7 +22,7 @@ from checkout import Checkout
 from faulty_sglang_scheduler import PLANTED, POLICIES, PUT_BACK
 from kvcheck.drivers.run import Run
 from kvcheck.output.text import title
-from kvcheck.search.base import excuse_old_findings
+from kvcheck.search.base.verdict import excuse_old_findings
 from kvcheck.settings.declaration import Settings
 from kvcheck.settings.planning import plan_of
 

@@ -19,7 +19,8 @@ from kvcheck.output.json_report import finding_as_json, report_as_json, write_js
 from kvcheck.output.junit import format_junit
 from kvcheck.output.page import write_page
 from kvcheck.output.text import counted, printable
-from kvcheck.search.base import check_nothing_lost, excuse_old_findings
+from kvcheck.search.base.fitness import check_nothing_lost
+from kvcheck.search.base.verdict import excuse_old_findings
 from kvcheck.search.baseline.update import accept_findings
 from kvcheck.search.parallel import search_in_parallel
 from kvcheck.search.plan import Plan

@@ -9,7 +9,8 @@ from kvcheck.drivers.budget import Budget, weight_of
 from kvcheck.drivers.run import Run
 from kvcheck.output import text
 from kvcheck.pytest_plugin.declaration import Part, Suite
-from kvcheck.search.base import check_nothing_lost, excuse_old_findings
+from kvcheck.search.base.fitness import check_nothing_lost
+from kvcheck.search.base.verdict import excuse_old_findings
 from kvcheck.search.remembered import RememberedFailures
 from kvcheck.search.trace_folder import trace_file
 from kvcheck.search.worker import Worker

@@ -1,7 +1,7 @@
 """From settings to the plan of a search: the same for the command line and for pytest."""
 
 from kvcheck.drivers.driver import Driver
-from kvcheck.search.base import check_base
+from kvcheck.search.base.fitness import check_base
 from kvcheck.search.baseline.entries import Baseline
 from kvcheck.search.baseline.file import read_baseline
 from kvcheck.search.plan import Plan

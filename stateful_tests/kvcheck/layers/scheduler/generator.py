@@ -87,11 +87,20 @@ class SchedulerGenerator(Generator):
         """A client gives up on a request that has stalled, so that it hides nothing else."""
         if (stalled := self._state.stalled) is not None and not stalled.is_aborted:
             return c.Abort(stalled.name)
-        # Requests often come in bursts, and a burst that has begun tends to go on.
         burst = [sent.request for sent in self._state.unread if isinstance(sent, c.Submit)]
-        if burst and not self._is_crowded() and choices.below(8) >= (6 if len(burst) == 1 else 2):
+        if burst and not self._is_crowded() and choices.below(16) >= self._burst_ends(burst):
             return self._twin(choices, burst[-1]) if choices.below(6) else self._submit(choices)
         return None if self._is_at_rest() else c.Step()
+
+    def _burst_ends(self, burst: list[str]) -> int:
+        """In 16ths. Requests often come in bursts, and a burst that has begun tends to go on.
+
+        Most of all where each leaves most of its page empty, so that pages run out before tokens.
+        """
+        is_tiny = 2 * self._state.requests[burst[-1]].longest <= self._state.geometry.page_size
+        if len(burst) == 1:
+            return 8 if is_tiny else 12
+        return 1 if is_tiny else 4
 
     def _abort(self, choices: Choices) -> Command | None:
         """It picks a stage first, as the short-lived ones matter most."""

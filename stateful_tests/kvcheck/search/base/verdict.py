@@ -1,74 +1,36 @@
-"""`--base`: a finding is not new if the code before the change has the same fault.
-
-A baseline knows only what an earlier search met, and an old fault can have rare symptoms.
+"""Which findings the base has too.
 
 Where an engine has a policy, a correct change moves an old fault onto other traces. So the base is
 also given the traces on which the search met the fault, and traces near those. The fault is old if
 the base shows the same cause there, unless the change has made it far commoner.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, islice
 from random import Random
-from typing import Any, TypeVar
 
 from kvcheck.errors import CheckError
 from kvcheck.layers import layer_named
 from kvcheck.model.failure import Failure
 from kvcheck.model.finding import Finding, FindingStatus
 from kvcheck.model.trace import Trace
+from kvcheck.search.base.process import BaseProcess, replay_each
+from kvcheck.search.base.variations import variations
 from kvcheck.search.baseline.entries import places_of
-from kvcheck.search.child import Child
 from kvcheck.search.plan import Plan
 from kvcheck.search.reducer import EFFORT, Reducer
 from kvcheck.search.report import Report
 from kvcheck.search.trace_folder import TraceFolder
-from kvcheck.search.variations import variations
-from kvcheck.search.worker import TargetSpec, Worker
-from kvcheck.targets import ENGINES, engine_of
-from kvcheck.targets.loaded import LoadedTarget, Shape
-from kvcheck.targets.loading.source import locate
+from kvcheck.search.worker import Worker
 from kvoracle.properties import Category
 
-R = TypeVar("R")
 Replays = Callable[[Sequence[Trace]], list[list[Failure]]]
 
 _FAR_COMMONER = 2  # Times as often.
 _ENOUGH_SIGHTINGS = 5  # To call a fault commoner. Fewer may all pass on the base by chance.
 _NEAR_STEPS = 3000  # For the traces near one finding, on each side.
 _FEWEST_NEAR, _MOST_NEAR = 24, 100
-
-_base: Worker  # In the child that holds the base.
-
-
-def check_base(base: str, target: str) -> None:
-    """A base that is really the target would excuse every finding."""
-    # A user's module could import its engine from anywhere, the target's own folder included.
-    if (engine := engine_of(target.strip())) is None or engine.project is None:
-        titles = " and ".join(each.project.title for each in ENGINES if each.project)
-        raise CheckError(f"--base is for {titles}; give {target} a baseline instead")
-    if locate(engine.project, base).package == locate(engine.project, target.strip()).package:
-        raise CheckError(f"--base {base} is the same code as the target")
-
-
-def check_nothing_lost(plan: Plan) -> None:
-    """A change must not pass by putting a part of the engine out of kvcheck's reach."""
-    if plan.base is None:
-        return
-    with Worker(plan.target) as worker:
-        lacking = worker.run(LoadedTarget.lacking, plan.selection)
-    if not lacking:
-        return
-    with _on_the_base(plan) as call:
-        lost = call(_shapes_it_has, list(lacking))
-    for shape in lost:
-        raise CheckError(
-            f"the {shape[0]} layer's {shape[1]} variant can be checked in --base {plan.base}, "
-            f"and not in the target: {lacking[shape]}"
-        )
 
 
 def excuse_old_findings(plan: Plan, report: Report, out: TraceFolder | None = None) -> None:
@@ -79,10 +41,10 @@ def excuse_old_findings(plan: Plan, report: Report, out: TraceFolder | None = No
     if not (findings := report.findings):
         return
     try:
-        with _on_the_base(plan) as call, Worker(plan.target) as worker:
-            on_base, on_target = partial(call, _replay_on_base), partial(_replay_all, worker)
+        with BaseProcess(plan.target, plan.base) as base, Worker(plan.target) as worker:
+            on_base, on_target = base.replay, partial(replay_each, worker)
             for finding in findings:
-                finding.old_places |= (old := _old_places(finding, on_base, on_target))
+                finding.old_places |= (old := _old_places(finding, base, on_target))
                 if finding.is_commoner:
                     finding.failure = _only_on_the_target(finding, on_base, on_target)
                     if out is not None:
@@ -96,11 +58,12 @@ def excuse_old_findings(plan: Plan, report: Report, out: TraceFolder | None = No
         report.interrupted = True
 
 
-def _old_places(finding: Finding, on_base: Replays, on_target: Replays) -> set[str | None]:
-    failure = finding.failure
-    [there] = on_base([failure.trace])
-    old = {place for seen in there if _is_alike(seen, failure) for place in places_of(seen)}
+def _old_places(finding: Finding, base: BaseProcess, on_target: Replays) -> set[str | None]:
+    failure, on_base = finding.failure, base.replay
     layer = layer_named(failure.trace.setup.layer)
+    # Without a loop of the engine's own, what follows an illegal step is another story.
+    [there] = on_base([failure.trace], loosely=layer.iteration is not None)
+    old = {place for seen in there if _is_alike(seen, failure) for place in places_of(seen)}
     # A line that waits does so on every trace that reaches it. A hang takes too long to sample. And
     # a baseline's passing trace is near an old fault by its making.
     is_exact = (
@@ -181,52 +144,3 @@ def _is_alike(one: Failure, other: Failure) -> bool:
 def _has_same_cause(one: Failure, other: Failure) -> bool:
     in_its_situation = not other.ends_sequence or one.situation >= other.situation
     return one.symptom[:2] == other.symptom[:2] and one.places >= other.places and in_its_situation
-
-
-@contextmanager
-def _on_the_base(plan: Plan) -> Iterator[Callable[..., Any]]:
-    """In a new interpreter, since this one has the target's modules under the same names."""
-
-    def call(job: Callable[..., R], *arguments: Any) -> R:
-        try:
-            return child.call(job, *arguments)
-        except CheckError as error:
-            raise CheckError(f"cannot compare with --base {plan.base}: {error}") from error
-
-    with Child("spawn") as child:
-        call(_open_base, replace(plan.target, name=plan.base or ""))
-        yield call
-        call(_close_base)
-
-
-def _open_base(base: TargetSpec) -> None:
-    global _base
-    _base = Worker(base)
-
-
-def _close_base() -> None:
-    _base.__exit__()
-
-
-def _shapes_it_has(shapes: list[Shape]) -> list[Shape]:
-    return _base.run(LoadedTarget.having, shapes)
-
-
-def _replay_on_base(traces: Sequence[Trace]) -> list[list[Failure]]:
-    return _replay_all(_base, traces)
-
-
-def _replay_all(worker: Worker, traces: Sequence[Trace]) -> list[list[Failure]]:
-    return [_failures(worker, trace) for trace in traces]
-
-
-def _failures(worker: Worker, trace: Trace) -> list[Failure]:
-    """Where the base lacks one of the options, such as a built Rust core, it runs without that."""
-    options = trace.setup.options
-    for kept in (options, *(tuple(o for o in options if o != left_out) for left_out in options)):
-        try:
-            setup, _ = worker.run(LoadedTarget.adopt, replace(trace.setup, options=kept))
-        except CheckError:
-            continue
-        return worker.replay(Trace(setup, trace.steps), loosely=True).failures
-    return []  # It lacks that part, so all that is found there is new.

@@ -1,0 +1,83 @@
+"""The base runs in a new interpreter, since this one has the target's modules under its names."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self, TypeVar
+
+from kvcheck.errors import CheckError
+from kvcheck.model.failure import Failure
+from kvcheck.model.trace import Trace
+from kvcheck.search.child import Child
+from kvcheck.search.worker import TargetSpec, Worker
+from kvcheck.targets.loaded import LoadedTarget, Shape
+
+R = TypeVar("R")
+
+_worker: Worker  # In the child that holds the base.
+
+
+class BaseProcess:
+    def __init__(self, target: TargetSpec, base: str) -> None:
+        self._spec = replace(target, name=base)
+
+    def __enter__(self) -> Self:
+        self._child = Child("spawn")
+        try:
+            self._call(_open, self._spec)
+        except BaseException:
+            self._child.stop()
+            raise
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        with self._child, suppress(CheckError):
+            if kind is not KeyboardInterrupt:  # It may then be in the middle of a call.
+                self._call(_close)
+
+    def having(self, shapes: list[Shape]) -> list[Shape]:
+        return self._call(_having, shapes)
+
+    def replay(self, traces: Sequence[Trace], loosely: bool = True) -> list[list[Failure]]:
+        return self._call(_replay, traces, loosely)
+
+    def _call(self, job: Callable[..., R], *arguments: Any) -> R:
+        try:
+            return self._child.call(job, *arguments)
+        except CheckError as error:
+            raise CheckError(f"cannot compare with --base {self._spec.name}: {error}") from error
+
+
+def replay_each(
+    worker: Worker, traces: Sequence[Trace], loosely: bool = True
+) -> list[list[Failure]]:
+    return [_failures(worker, trace, loosely) for trace in traces]
+
+
+def _failures(worker: Worker, trace: Trace, loosely: bool) -> list[Failure]:
+    """Where the base lacks one of the options, such as a built Rust core, it runs without that."""
+    options = trace.setup.options
+    for kept in (options, *(tuple(o for o in options if o != left_out) for left_out in options)):
+        try:
+            setup, _ = worker.run(LoadedTarget.adopt, replace(trace.setup, options=kept))
+        except CheckError:
+            continue
+        return worker.replay(Trace(setup, trace.steps), loosely).failures
+    return []  # It lacks that part, so all that is found there is new.
+
+
+def _open(base: TargetSpec) -> None:
+    global _worker
+    _worker = Worker(base)
+
+
+def _close() -> None:
+    _worker.__exit__()
+
+
+def _having(shapes: list[Shape]) -> list[Shape]:
+    return _worker.run(LoadedTarget.having, shapes)
+
+
+def _replay(traces: Sequence[Trace], loosely: bool) -> list[list[Failure]]:
+    return replay_each(_worker, traces, loosely)
