@@ -20,6 +20,9 @@ class Feature(StrEnum):
     OVERLAP = "overlap"
     STREAMING = "streaming"
     PRIORITY = "priority"
+    MAMBA = "mamba"
+    SPECULATION = "speculation"
+    TRANSFER = "transfer"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Geometry:
     overlap: bool = False  # A step still runs while the next is scheduled.
     streaming: bool = False  # A request keeps its row from turn to turn.
     priority: bool = False  # A request of a higher one goes first, and may preempt others.
+    mamba: bool = False  # The model has recurrent layers too.
+    speculation: bool = False  # A step verifies drafts.
+    transfer: bool = False  # A prompt's KV may be loaded from elsewhere.
 
     def __post_init__(self) -> None:
         if self.page_size < 1:
@@ -55,8 +61,8 @@ class Geometry:
 
     @property
     def features(self) -> frozenset[Feature]:
-        flags = self.host_pages, self.bigram, self.overlap, self.streaming, self.priority
-        return frozenset(feature for feature, flag in zip(Feature, flags, strict=True) if flag)
+        flags = vars(self) | {Feature.HOST: self.host_pages}
+        return frozenset(feature for feature in Feature if flags[feature])
 
     @property
     def host(self) -> "Geometry":

@@ -80,6 +80,9 @@ PageFreedEarly = _define(
 )
 PageLeaked = _define(CORRUPTION, "page.leaked", "A page has no owner and is not on the free list.")
 PageOwnedTwice = _define(CORRUPTION, "page.owned_twice", "A page was given to a second owner.")
+PageMiscounted = _define(
+    CORRUPTION, "page.miscounted", "A page's reference count is not the number of its holders."
+)
 PeerStale = _define(CORRUPTION, "peer.stale", "A slot that has no SWA peer still maps to one.")
 PeerMissing = _define(CORRUPTION, "peer.missing", "A slot that should have an SWA peer maps to 0.")
 PeerWrong = _define(CORRUPTION, "peer.wrong", "A slot maps to an SWA slot that is not its peer.")

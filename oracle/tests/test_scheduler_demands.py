@@ -6,7 +6,7 @@ import pytest
 from kvoracle import Geometry, Illegal, Variant, Violation
 from kvoracle.scheduler import commands as c
 from kvoracle.scheduler.groups import ChunkedLocal, FullAttention, Pool, SlidingWindow
-from kvoracle.scheduler.observed import Cached, Ending, Output, Row, Snapshot
+from kvoracle.scheduler.observed import Cached, Ending, Output, Row, Snapshot, Terms
 from kvoracle.scheduler.oracle import SchedulerOracle
 from kvoracle.scheduler.progress import LATE_ROWS, PATIENCE
 from kvoracle.tokens import Tokens
@@ -20,7 +20,7 @@ class Script:
 
     def __init__(self, group=None, **options):
         self.oracle = SchedulerOracle(
-            Geometry(Variant.SINGLE, 1, 32), [group or FullAttention(POOL)]
+            Geometry(Variant.SINGLE, 1, 32), [group or FullAttention(POOL)], Terms()
         )
         self.found = []
         self.submit("a", **{"new": 12} | options)

@@ -19,7 +19,7 @@ from kvoracle.tokens import spell
 
 def serve(engine, steps):
     outputs = []
-    outside = SimpleNamespace(forward=lambda rows: [5] * len(rows), receive=outputs.append)
+    outside = SimpleNamespace(forward=lambda rows: [[5]] * len(rows), receive=outputs.append)
     names = [step.request for step in steps if isinstance(step, c.Submit)]
     try:
         for step in (*steps, *[c.Step()] * 200):

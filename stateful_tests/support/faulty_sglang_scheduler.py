@@ -3,14 +3,7 @@
 PLANTED are new faults, PUT_BACK are old public bugs, and POLICIES are correct changes.
 """
 
-from typing import NamedTuple
-
-
-class Change(NamedTuple):
-    what: str  # one plain sentence: what goes wrong (or changes), and when
-    file: str  # relative to the sglang package
-    edits: tuple[tuple[str, str], ...]  # (old, new); each `old` occurs exactly once in the file
-
+from checkout import Change
 
 _SCHEDULER = "srt/managers/scheduler.py"
 _BATCH = "srt/managers/schedule_batch.py"

@@ -16,7 +16,7 @@ from kvcheck.targets.target import Target
 from kvoracle import Feature, Variant
 from kvoracle.scheduler.commands import PauseMode
 from kvoracle.scheduler.groups import ChunkedLocal, FullAttention, Pool, SlidingWindow
-from kvoracle.scheduler.observed import Ending, Output, Row, Snapshot
+from kvoracle.scheduler.observed import Ending, Output, Row, Snapshot, Terms
 
 SETTINGS = (
     DrawnSetting("order", ("longest", "newest")),
@@ -42,7 +42,7 @@ class Job:
 
 
 class TinyScheduler(SchedulerEngine):
-    loop_name = "step"
+    terms = Terms(extras=True, empty_answers=True)
 
     def __init__(self, geometry, settings):
         if settings.get("chunk") == "0":
@@ -108,7 +108,7 @@ class TinyScheduler(SchedulerEngine):
         if rows := self.plan():
             self.results.append(list(zip(rows, outside.forward(list(rows.values())), strict=True)))
         while len(self.results) > (self.overlap and bool(rows)):
-            for job, token in self.results.popleft():
+            for job, [token] in self.results.popleft():
                 self.take_result(job, token)
 
     def accept(self, job):

@@ -27,6 +27,22 @@ class Extra(StrEnum):
     HIDDEN_STATES = "hidden_states"
 
 
+class Drafts(StrEnum):
+    """How many of the drafter's guesses are right, each time."""
+
+    SOME = "some"
+    RIGHT = "right"
+    WRONG = "wrong"
+
+
+class Arrival(StrEnum):
+    """How much of a load has come. Anything but the whole is a failure."""
+
+    WHOLE = "whole"
+    HALF = "half"
+    NOTHING = "nothing"
+
+
 class PauseMode(StrEnum):
     RETRACT = "retract"  # Running requests give up their KV.
     IN_PLACE = "in_place"
@@ -42,6 +58,9 @@ class Sending(Command):
     output: Delivery = Delivery.STREAMED
     eos: EndOfSequence = EndOfSequence.STOPS
     extra: Extra = Extra.NONE
+    salt: int = 0  # Requests with different ones must share no KV.
+    drafts: Drafts = Drafts.SOME
+    remote: int = 0  # The KV of so many tokens of its prompt can be loaded from elsewhere.
 
 
 @dataclass(frozen=True)
@@ -101,4 +120,13 @@ class Resume(Command):
     verb = "resume"
 
 
-SCHEDULER_COMMANDS = (Submit, Follow, Step, Abort, AbortAll, Flush, Pause, Resume)
+@dataclass(frozen=True)
+class Land(Command):
+    """The load of that request comes to its end. Until then it takes as long as it likes."""
+
+    verb = "land"
+    request: str
+    arrives: Arrival = Arrival.WHOLE
+
+
+SCHEDULER_COMMANDS = (Submit, Follow, Step, Abort, AbortAll, Flush, Pause, Resume, Land)

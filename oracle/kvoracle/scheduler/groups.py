@@ -1,8 +1,8 @@
 """A model's KV cache: groups of layers that attend alike, each kept in a pool of pages."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 
 class Pool(NamedTuple):
@@ -18,8 +18,19 @@ class Pool(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group(ABC):
+class Group:
+    kind: ClassVar[str]
     pool: Pool  # Several groups may share one.
+
+
+@dataclass(frozen=True)
+class Attention(Group, ABC):
+    # The tokens in one of its pages, where that is fewer than the page has slots.
+    block_size: int | None = field(default=None, kw_only=True)
+
+    @property
+    def page_tokens(self) -> int:
+        return self.block_size or self.pool.page_size
 
     @abstractmethod
     def first_read(self, position: int) -> int:
@@ -27,13 +38,16 @@ class Group(ABC):
 
 
 @dataclass(frozen=True)
-class FullAttention(Group):
+class FullAttention(Attention):
+    kind = "full attention"
+
     def first_read(self, position: int) -> int:
         return 0
 
 
 @dataclass(frozen=True)
-class SlidingWindow(Group):
+class SlidingWindow(Attention):
+    kind = "sliding window"
     keys: int  # That a query reads, its own included.
 
     def first_read(self, position: int) -> int:
@@ -41,8 +55,23 @@ class SlidingWindow(Group):
 
 
 @dataclass(frozen=True)
-class ChunkedLocal(Group):
+class ChunkedLocal(Attention):
+    kind = "chunked-local attention"
     chunk: int
 
     def first_read(self, position: int) -> int:
         return position - position % self.chunk
+
+
+@dataclass(frozen=True)
+class Recurrent(Group):
+    """A slot holds the state after a whole prefix, and a step goes on from there."""
+
+    kind = "recurrent state"
+
+
+@dataclass(frozen=True)
+class DraftLayer(Group):
+    """A drafter's own full attention. Its KV at a position depends on the next token too."""
+
+    kind = "draft layer"

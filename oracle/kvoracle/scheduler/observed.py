@@ -9,7 +9,23 @@ from numpy.typing import NDArray
 
 from kvoracle.scheduler.groups import Pool
 
-Slots = tuple[NDArray[np.int64], ...]  # An array for each group.
+Slots = tuple[NDArray[np.int64], ...]  # An array for each attention group, or each draft layer.
+
+
+class Terms(NamedTuple):
+    """What the server's front end lets through to the engine."""
+
+    context: int = 0  # The most tokens in a prompt and its answer. 0 if the pools are the limit.
+    salts: bool = False
+    extras: bool = False
+    empty_answers: bool = False
+
+
+class StateUse(NamedTuple):
+    """A row's slots in one recurrent group."""
+
+    reads: Sequence[int]  # Each holds the state before the row. At position 0 that is a clear slot.
+    writes: Sequence[tuple[int, int]]  # Each is a length, and the slot for the state after it.
 
 
 class Row(NamedTuple):
@@ -23,6 +39,28 @@ class Row(NamedTuple):
     tables: Slots  # By position, from 0.
     other_stops: tuple[int, ...] = ()  # Where the worker is sent that length more than once.
     is_ending: bool = False  # The engine has decided to abort, refuse or finish the request.
+    drafts: int = 0  # So many of its last tokens are guesses, which the step verifies.
+    states: tuple[StateUse, ...] = ()  # One for each recurrent group.
+
+
+class Drafting(NamedTuple):
+    """A drafter's pass over a request's row in the forward step that has just run."""
+
+    request: str
+    drafts: int  # How many to make.
+    stop: int = 0  # A draft layer writes from the row's start up to here.
+    tables: Slots = ()  # By position, from 0.
+
+
+class Load(NamedTuple):
+    """KV that comes from elsewhere. It may be written at any moment until it has landed."""
+
+    request: str
+    start: int
+    stop: int
+    tables: Slots  # By position, from 0. A slot of page 0 is not loaded, as behind a window.
+    draft_tables: Slots = ()
+    states: tuple[Sequence[int], ...] = ()  # For each recurrent group, the slots for the last one.
 
 
 class Ending(StrEnum):
@@ -31,6 +69,7 @@ class Ending(StrEnum):
     ABORTED = "aborted"  # Because its client asked.
     NO_ROOM = "refused"  # As too long, or for lack of memory.
     SHED = "shed"  # By a limit on the queue, or on time.
+    FAILED = "failed"  # Because its load did.
 
 
 class Output(NamedTuple):
@@ -40,12 +79,22 @@ class Output(NamedTuple):
     extras: Sequence[int] = ()  # The new ones, each as the token that it was made from.
 
 
+class Counts(NamedTuple):
+    """The books of a pool whose pages are counted by reference."""
+
+    references: list[int]  # The count of each page, from page 1 on.
+    held: Sequence[int]  # The pages of every holder, one after the other.
+    free: int  # How many pages the engine believes to be free.
+
+
 class Snapshot(NamedTuple):
     """After an iteration."""
 
     free: Mapping[Pool, Sequence[int]]  # Each free list, with its duplicates.
     running: Mapping[str, Slots]  # The tables of the requests that hold KV and are to go on.
     steps_in_flight: int = 0  # Launched, with results that the engine has not yet taken.
+    counts: Mapping[Pool, Counts] = {}
+    has_work: bool = False  # Besides such steps, as when the worker has yet to hear of an end.
 
 
 class Cached(NamedTuple):

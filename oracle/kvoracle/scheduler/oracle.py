@@ -1,6 +1,6 @@
 """A client's commands, and the parts of one iteration in the order in which they happen.
 
-`begin`, then any of `forward`, `receive` and `flushed`, then `end`. The methods that judge yield
+`begin`, then what the engine's worker and its outputs do, then `end`. The methods that judge yield
 what lets the sequence go on, and raise the rest.
 """
 
@@ -10,15 +10,14 @@ from dataclasses import replace
 from kvoracle import Illegal, Violation, properties, subjects
 from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
-from kvoracle.scheduler import forward, outputs, pages, progress
+from kvoracle.scheduler import drafting, forward, loads, outputs, pages, progress, recurrence
 from kvoracle.scheduler.groups import Pool
-from kvoracle.scheduler.observed import Cached, Output, Row, Snapshot
-from kvoracle.scheduler.state import Iteration, Request, SchedulerState, Stage
+from kvoracle.scheduler.observed import Cached, Drafting, Load, Output, Row, Snapshot
+from kvoracle.scheduler.state import MOST_IN_FLIGHT, Iteration, Request, SchedulerState, Stage
 from kvoracle.tokens import spell
 
 QUIET_ITERATIONS = 2  # Before the engine is at rest, as it may put its last frees off for one.
-_CONTEXT_SPARE = 8  # A server's front end refuses a request that does not fit the context.
-_MOST_IN_FLIGHT = 8
+_CONTEXT_SPARE = 8  # Of a row, where the engine names no context.
 
 ReadCache = Callable[[], Mapping[Pool, Cached]]
 
@@ -32,6 +31,8 @@ class SchedulerOracle(SchedulerState):
             self._known(command.request)
         elif isinstance(command, c.Resume) and not self.is_paused:
             raise Illegal("the engine is not paused")
+        elif isinstance(command, c.Land) and command.request not in self.awaited:
+            raise Illegal(f"no load of {command.request} is on its way")
 
     def send(self, command: Command) -> None:
         """Take any legal command but `step`."""
@@ -45,6 +46,8 @@ class SchedulerOracle(SchedulerState):
                     request.may_start_over &= request.is_aborted
                     request.aborted_when = request.aborted_when or request.stage
                     self.idle_iterations, self.stalled = 0, None
+        elif isinstance(command, c.Land):
+            self.awaited.remove(command.request)
         elif isinstance(command, c.Pause | c.Resume):
             self.is_paused = isinstance(command, c.Pause)
             if command == c.Pause(c.PauseMode.RETRACT):
@@ -62,24 +65,55 @@ class SchedulerOracle(SchedulerState):
         holds_kv = any(request.computed for request in self.open.values())
         self.iteration, self.unread = Iteration(began_busy=holds_kv or self.steps_in_flight > 0), []
 
-    def forward(self, rows: Sequence[Row], sampled: list[int]) -> Iterator[Violation]:
-        """Runs the model, and adds each row's next token to `sampled`."""
+    def forward(self, rows: Sequence[Row], sampled: list[list[int]]) -> Iterator[Violation]:
+        """Runs the model. For each row, `sampled` gets its accepted drafts and one more token."""
         requests = [self._named_by_engine(row.request) for row in rows]
         for row, request in zip(rows, requests, strict=True):
             self._advance(request, row)
-            forward.judge_shape(row)
+            forward.judge_shape(self, row)
             if row.is_ending or request.is_aborted or request.ending is not None:
-                request.text = request.text.continued(row.start, row.tokens)
-            forward.judge_tokens(row, request.text)
+                sure = row.tokens[: len(row.tokens) - row.drafts]
+                request.text = request.text.continued(row.start, sure)
+            accepted = forward.judge_tokens(row, request.text)
+            if row.drafts:
+                self.iteration.drafts[row.request] = accepted, row.drafts
+                request.computed += accepted
+                request.furthest = max(request.furthest, request.computed)
         self.forward_count += 1
         self.is_flushed = False
-        forward.judge_writes(self, rows)
+        forward.attend(self, rows, requests)
+        if self.recurrent:
+            recurrence.recur(self, rows, requests)
+        if self.geometry.transfer:
+            loads.note_rows(self, rows)
         for row, request in zip(rows, requests, strict=True):
-            forward.write(self, row, request.text)
-        for row, request in zip(rows, requests, strict=True):
-            forward.judge_reads(self, row, request.text)
-            sampled.append(request.text.sample(row.stop))
+            accepted_drafts = request.text.tokens(row.stop - row.drafts, request.computed)
+            sampled.append([*accepted_drafts, request.text.sample(request.computed)])
             yield from progress.judge_late_row(request)
+
+    def draft(self, passes: Sequence[Drafting]) -> list[list[int]]:
+        """Runs the drafter on rows of the latest forward step, and gives the drafts of each."""
+        requests = [self._named_by_engine(each.request) for each in passes]
+        drafting.run_draft_layers(self, passes, requests)
+        if self.geometry.transfer:
+            loads.note_drafting(self, passes)
+        return list(map(drafting.drafts_for, requests, (each.drafts for each in passes)))
+
+    def load(self, load: Load, steps_in_flight: int) -> None:
+        request = self._named_by_engine(load.request)
+        self.iteration.loads.append(load)
+        loads.start(self, request, load, steps_in_flight)
+        self.loads[load.request], self.is_flushed = load, False
+        self.awaited.append(load.request)
+        request.stage = Stage.LOADING if request.ending is None else request.stage
+
+    def landed(self, name: str, stop: int) -> None:
+        """Its load has ended, and has brought the positions up to `stop`."""
+        request, load = self.requests[name], self.loads.pop(name)
+        self.iteration.landed.append(name)
+        loads.land(self, request, load, stop)
+        request.load_has_failed |= stop < load.stop
+        request.stage = Stage.LOADED if request.stage is Stage.LOADING else request.stage
 
     def receive(self, output: Output) -> Iterator[Violation]:
         request = self._named_by_engine(output.request)
@@ -95,8 +129,11 @@ class SchedulerOracle(SchedulerState):
 
     def flushed(self) -> None:
         self.iteration.has_flushed = self.is_flushed = True
-        for memory in self.memory.values():
-            memory[:] = 0
+        self.memory.wipe()
+
+    def inspect(self, snapshot: Snapshot) -> None:
+        """In the middle of an iteration."""
+        pages.judge_pages(self, snapshot)
 
     def end(self, snapshot: Snapshot, read_cache: ReadCache) -> Iterator[Violation]:
         iteration = self.iteration
@@ -104,13 +141,15 @@ class SchedulerOracle(SchedulerState):
             if request.stage in (Stage.MID_PROMPT, Stage.DECODING) and name not in snapshot.running:
                 self._retract(request)
         self.steps_in_flight = snapshot.steps_in_flight
-        self.free_slots = {p: len(free) * p.page_size for p, free in snapshot.free.items()}
+        self.free_pages = {pool: len(free) for pool, free in snapshot.free.items()}
         pages.judge_pages(self, snapshot)
 
-        is_empty = not (self.open or iteration.rows or iteration.ended or self.is_paused)
+        may_wait = self.is_paused or bool(self.awaited)
+        is_empty = not (self.open or iteration.rows or iteration.ended or may_wait)
         self.empty_iterations = self.empty_iterations + 1 if is_empty else 0
         # A result that is never taken excuses nothing for ever.
-        is_quiet = self.empty_iterations > (progress.PATIENCE if self.steps_in_flight else 0)
+        is_busy = snapshot.steps_in_flight or snapshot.has_work
+        is_quiet = self.empty_iterations > (progress.PATIENCE if is_busy else 0)
         self.quiet_iterations = self.quiet_iterations + 1 if is_quiet else 0
         is_at_rest = self.quiet_iterations >= QUIET_ITERATIONS
         if self.quiet_iterations == QUIET_ITERATIONS or (is_at_rest and iteration.has_flushed):
@@ -118,7 +157,7 @@ class SchedulerOracle(SchedulerState):
 
         if iteration.has_progressed:
             self.repeated_tokens, self.stalled = 0, None
-        is_idle = not (iteration.rows or iteration.has_progressed or self.is_paused)
+        is_idle = not (iteration.rows or iteration.has_progressed or may_wait)
         self.idle_iterations = self.idle_iterations + 1 if is_idle and self.open else 0
         if self.open and self.stalled is None and (stall := progress.judge_progress(self)):
             self.stalled, self.repeated_tokens = progress.likely_head(self), 0
@@ -126,22 +165,23 @@ class SchedulerOracle(SchedulerState):
 
     def judge_after_crash(self, snapshot: Snapshot, read_cache: ReadCache) -> None:
         """An engine's own check at rest may raise first. The pages say more than its message."""
-        if not (self.open or self.iteration.rows or self.iteration.began_busy):
+        if not (self.open or self.iteration.rows or self.iteration.began_busy or self.loads):
             pages.judge_rest(self, snapshot, read_cache())
 
     def _advance(self, request: Request, row: Row) -> None:
         if request.stage in (Stage.MID_PROMPT, Stage.DECODING) and row.start < request.computed:
             self._retract(request)
-        self.iteration.rows.append((request.name, row.start, row.stop, request.stage))
-        is_repeat = row.stop <= request.furthest
-        self.repeated_tokens += row.stop - row.start if is_repeat else 0
+        stop = row.stop - row.drafts
+        self.iteration.rows.append((request.name, row.start, stop, request.stage))
+        is_repeat = stop <= request.furthest
+        self.repeated_tokens += stop - row.start if is_repeat else 0
         self.iteration.has_progressed |= not is_repeat
-        samples = row.stop >= max(len(request.prompt), request.furthest)
+        samples = stop >= max(len(request.prompt), request.furthest)
         is_late = request.is_aborted and (samples or not request.may_start_over)
         request.late_rows += is_late or request.ending is not None
-        request.computed, request.furthest = row.stop, max(request.furthest, row.stop)
+        request.computed, request.furthest = stop, max(request.furthest, stop)
         request.starts[self.forward_count] = row.start
-        request.starts.pop(self.forward_count - _MOST_IN_FLIGHT, None)
+        request.starts.pop(self.forward_count - MOST_IN_FLIGHT, None)
         if request.ending is None:
             request.stage = Stage.DECODING if samples else Stage.MID_PROMPT
 
@@ -149,6 +189,7 @@ class SchedulerOracle(SchedulerState):
         self.iteration.retracted.append(request.name)
         request.stage, request.computed, request.may_start_over = Stage.RETRACTED, 0, True
         request.starts.clear()
+        request.state_pages.clear()
 
     def _check_request(self, command: c.Submit | c.Follow) -> None:
         if self.is_paused:
@@ -163,14 +204,23 @@ class SchedulerOracle(SchedulerState):
             length += len(earlier.prompt) + len(earlier.answer)
         if not length:
             raise Illegal("the prompt is empty")
-        if length + command.new > (longest := self.geometry.row_length - _CONTEXT_SPARE):
+        longest = self.terms.context or self.geometry.row_length - _CONTEXT_SPARE
+        if length + command.new > longest:
             raise Illegal(f"a prompt and its answer may have at most {longest} tokens")
         if command.stop > command.new:
             raise Illegal("the stop token lies beyond the answer")
         if command.stop and command.eos is c.EndOfSequence.IGNORED:
             raise Illegal("a request that ignores the end of sequence has no stop token")
-        if command.priority and not self.geometry.priority:
-            raise Illegal("a priority needs the priority feature")
+        geometry, terms = self.geometry, self.terms
+        for is_asked, is_offered, complaint in (
+            (command.priority, geometry.priority, "a priority needs the priority feature"),
+            (command.remote, geometry.transfer, "remote KV needs the transfer feature"),
+            (command.salt, terms.salts, "this engine takes no salt"),
+            (command.extra is not c.Extra.NONE, terms.extras, "this engine gives no extras"),
+            (not command.new, terms.empty_answers, "this engine gives at least one token"),
+        ):
+            if is_asked and not is_offered:
+                raise Illegal(complaint)
 
     def _known(self, name: str) -> Request:
         if name not in self.requests:

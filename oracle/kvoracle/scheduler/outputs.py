@@ -26,11 +26,14 @@ def judge_output(state: SchedulerState, request: Request, output: Output) -> Ite
     if ending is Ending.ABORTED and not request.is_aborted:
         subject = replace(subject, cause="aborted unasked")
         raise properties.OutputWrong([(subject, "no abort, as no client asked for one", ending)])
-    is_tight = state.tight_pool(request) is not None
-    present = {*state.open, *dict(state.iteration.ended)}
-    if ending is Ending.NO_ROOM and not state.tight_pool(*map(state.requests.__getitem__, present)):
-        yield properties.RefusalNeedless([(subject, "served", ending)])
-    if ending in (Ending.ABORTED, Ending.NO_ROOM, Ending.SHED):
+    if ending is Ending.FAILED and not request.load_has_failed:
+        subject = replace(subject, cause="failed for no reason")
+        raise properties.OutputWrong([(subject, "no failure, as no load of its failed", ending)])
+    if ending is Ending.NO_ROOM:
+        present = {*state.open, *dict(state.iteration.ended)}
+        if not state.tight_pool(*map(state.requests.__getitem__, present)):
+            yield properties.RefusalNeedless([(subject, "served", ending)])
+    if ending in (Ending.ABORTED, Ending.NO_ROOM, Ending.SHED, Ending.FAILED):
         return  # A client has no use for the tokens that come with such an end.
 
     answer, count = request.answer, request.delivered + len(output.tokens)
@@ -46,9 +49,11 @@ def judge_output(state: SchedulerState, request: Request, output: Output) -> Ite
         what = subject.reworded(f"the {request.options.extra} of {{}}", cause=request.options.extra)
         raise properties.OutputWrong([(what, f"those of {list(answer[:count])}", extras)])
     has_stopped = count > 0 and answer[count - 1] == request.stop_token
-    is_at_length = count == request.options.new or (is_tight and not has_stopped)
+    is_cut_short = ending is Ending.LENGTH and count != request.options.new
+    # Where the front end has a context, it has promised room for all that it lets through.
+    may_cut = is_cut_short and not state.terms.context and state.tight_pool(request)
     if (ending is Ending.STOP and not has_stopped) or (
-        ending is Ending.LENGTH and not is_at_length
+        is_cut_short and (has_stopped or not may_cut)
     ):
         right = Ending.STOP if request.stop_token in list(answer) else Ending.LENGTH
         subject = replace(subject, cause=f"{ending} too soon")

@@ -3,6 +3,9 @@
 - No page is free twice, and none is outside its pool.
 - No page is free that a running request will read, or that its row in a step in flight reads. A
   request that has ended or been retracted may give up such a page: later steps run behind that one.
+- Nor is a page free that holds a running request's recurrent state, or that a load may write.
+- Where pages are counted by reference, each count is the number of holders, and the free pages are
+  exactly those with none.
 - At rest, every page is either free or cached, and none is locked. After a flush all are free.
 """
 
@@ -11,7 +14,7 @@ from collections.abc import Mapping, Sequence
 
 from kvoracle import properties, subjects
 from kvoracle.scheduler.groups import Pool
-from kvoracle.scheduler.observed import Cached, Snapshot
+from kvoracle.scheduler.observed import Cached, Counts, Snapshot
 from kvoracle.scheduler.state import SchedulerState
 
 
@@ -23,7 +26,7 @@ def judge_pages(state: SchedulerState, snapshot: Snapshot) -> None:
             continue
         in_flight = [at for step, at in request.starts.items() if step >= first_in_flight]
         query = min([request.computed, *in_flight])
-        for group, table in zip(state.groups, tables, strict=True):
+        for group, table in zip(state.attention, tables, strict=True):
             first, pool = group.first_read(query), group.pool
             pages = (table[first : request.computed] // pool.page_size).tolist()
             if free[pool].isdisjoint(pages) and 0 not in pages:
@@ -37,6 +40,42 @@ def judge_pages(state: SchedulerState, snapshot: Snapshot) -> None:
                 gone = holder.reworded(f"the {pool.label} slot of {{}}", pool=pool.label, page=0)
                 row = gone, due, "given up"
             raise properties.PageFreedWhileHeld([row])
+        for pool, page in request.state_pages:
+            if page in free[pool]:
+                holder = subjects.request(name).reworded("the state of {}")
+                row = subjects.page(pool.label, page, holder), f"held by {holder}", "free"
+                raise properties.PageFreedWhileHeld([row])
+    for pool, loading in state.memory.loading.items():
+        for slot, name in loading.items():
+            if (page := slot // pool.page_size) in free[pool]:
+                holder = subjects.request(name).reworded("the load of {}")
+                row = subjects.page(pool.label, page, holder), f"held by {holder}", "free"
+                raise properties.PageFreedWhileHeld([row])
+    for pool, counts in snapshot.counts.items():
+        _judge_counts(pool, free[pool], counts)
+
+
+def _judge_counts(pool: Pool, free: set[int], counts: Counts) -> None:
+    held = set(counts.held)
+    if outside := _outside(pool, counts.held):
+        raise properties.PageInvalid(_rows(pool, outside, "not in use", "held"))
+    if both := free & held:
+        raise properties.PageFreedWhileHeld(_rows(pool, both, "held or free", "both"))
+    if len(free) + len(held) < pool.pages:
+        lost = set(range(1, pool.pages + 1)) - free - held
+        raise properties.PageLeaked(_rows(pool, lost, "held or free", "lost"))
+    holders = [0] * pool.pages
+    for page in counts.held:
+        holders[page - 1] += 1
+    if holders != counts.references:
+        raise properties.PageMiscounted(
+            (subjects.page(pool.label, page), f"a count of {due}", count)
+            for page, (due, count) in enumerate(zip(holders, counts.references, strict=True), 1)
+            if due != count
+        )
+    if counts.free != len(free):
+        counted = subjects.Subject(f"free pages of the {pool.label} pool", cause="free pages")
+        raise properties.SizeWrong([(counted, len(free), counts.free)])
 
 
 def judge_rest(state: SchedulerState, snapshot: Snapshot, cache: Mapping[Pool, Cached]) -> None:

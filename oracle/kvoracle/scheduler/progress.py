@@ -1,6 +1,7 @@
 """What was accepted finishes or is refused.
 
-- While a request is open and the engine is not paused, it does not stand idle for long.
+- While a request is open and the engine is neither paused nor waiting for a load, it
+  does not stand idle for long.
 - Nor does it keep computing what it has computed before.
 - A request leaves the batch within a few steps of its abort, or of its end. One that is retracted
   after its abort may compute its tokens again first.
@@ -18,6 +19,7 @@ from kvoracle.subjects import Subject
 
 PATIENCE = 16  # Idle iterations. An engine may hold requests back for a few, to batch them.
 LATE_ROWS = 4  # Steps that were planned, or were in flight, when the engine could first know.
+_HOLDING = Stage.LOADED, Stage.MID_PROMPT, Stage.DECODING
 _REPEATS = 4  # Times that all open requests may be computed again before one gets further.
 
 
@@ -46,7 +48,7 @@ def likely_head(state: SchedulerState) -> Request:
     """One that holds pages, or else the one that is hardest to fit."""
     return max(
         state.open.values(),
-        key=lambda r: (r.stage in (Stage.MID_PROMPT, Stage.DECODING), r.longest, len(r.prompt)),
+        key=lambda r: (r.stage in _HOLDING, r.longest, len(r.prompt)),
     )
 
 

@@ -1,24 +1,29 @@
 """What is true between two commands."""
 
+import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-import numpy as np
-
 from kvoracle.commands import Command
 from kvoracle.geometry import Geometry
 from kvoracle.scheduler.commands import Sending
-from kvoracle.scheduler.groups import Group, Pool
-from kvoracle.scheduler.observed import Ending
+from kvoracle.scheduler.groups import Attention, DraftLayer, Group, Pool, Recurrent
+from kvoracle.scheduler.memory import Memory
+from kvoracle.scheduler.observed import Ending, Load, Terms
 from kvoracle.scheduler.text import Text
 
 # An engine may keep some room for itself: for rounding, and for a step that it plans ahead.
 _SPARE_PAGES, _SPARE_SLOTS = 3, 4
+_STATE_PAGES = 6  # For a request in a recurrent group: its state, one to go on from, and drafts.
+MOST_IN_FLIGHT = 8
 
 
 class Stage(StrEnum):
     WAITING = "waiting"
+    LOADING = "loading"
+    LOADED = "loaded"  # Or its load has failed. It has not run since.
     MID_PROMPT = "mid-prompt"
     DECODING = "decoding"
     RETRACTED = "retracted"  # It has run, and holds no KV now.
@@ -41,9 +46,11 @@ class Request:
     aborted_when: Stage | None = None
     may_start_over: bool = False  # After an abort: whether it may have been retracted since.
     late_rows: int = 0  # Since its abort, or since its end.
+    state_pages: list[tuple[Pool, int]] = field(default_factory=list)  # Of its latest state.
+    load_has_failed: bool = False
 
     def __post_init__(self) -> None:
-        self.text = Text(self.prompt)
+        self.text = Text(self.prompt, self.options.salt)
         start, stop = len(self.prompt), self.options.stop
         self.stop_token = self.text.tokens(start + stop - 1, start + stop)[0] if stop else None
         longest = self.text.tokens(start, start + self.options.new)
@@ -66,6 +73,9 @@ class Iteration:
     """What one `step` has done."""
 
     rows: list[tuple[str, int, int, Stage]] = field(default_factory=list)  # With the stage before.
+    drafts: dict[str, tuple[int, int]] = field(default_factory=dict)  # Accepted, of so many.
+    loads: list[Load] = field(default_factory=list)  # That it has started.
+    landed: list[str] = field(default_factory=list)
     retracted: list[str] = field(default_factory=list)
     ended: list[tuple[str, Ending]] = field(default_factory=list)
     began_busy: bool = False  # A request held KV, or a step was in flight.
@@ -74,11 +84,18 @@ class Iteration:
 
 
 class SchedulerState:
-    def __init__(self, geometry: Geometry, groups: Sequence[Group]) -> None:
-        self.geometry, self.groups = geometry, groups
+    def __init__(self, geometry: Geometry, groups: Sequence[Group], terms: Terms) -> None:
+        self.geometry, self.terms = geometry, terms
+        self.attention = [group for group in groups if isinstance(group, Attention)]
+        self.recurrent = [group for group in groups if isinstance(group, Recurrent)]
+        self.draft_layers = [group for group in groups if isinstance(group, DraftLayer)]
         self.pools = list(dict.fromkeys(group.pool for group in groups))
-        # The tag in each slot, or 0.
-        self.memory = {p: np.zeros(p.page_size + p.slot_count + 1, np.int64) for p in self.pools}
+        self.attention_in = {
+            pool: [index for index, group in enumerate(self.attention) if group.pool == pool]
+            for pool in self.pools
+        }
+        self.memory = Memory(groups)
+        self._marks = {id(group): index for index, group in enumerate(groups)}
         self.requests: dict[str, Request] = {}
         self.open: dict[str, Request] = {}  # Those that have not ended.
         self.is_paused = False
@@ -86,7 +103,11 @@ class SchedulerState:
         self.iteration = Iteration()  # The one in progress, or else the latest.
         self.forward_count = 0
         self.steps_in_flight = 0
-        self.free_slots = {pool: pool.slot_count for pool in self.pools}
+        self.free_pages = {pool: pool.pages for pool in self.pools}
+        self.loads: dict[str, Load] = {}  # Those that have not landed.
+        self.awaited: list[str] = []  # Those of them whose end the trace has not yet given.
+        # With transfer: for each of the latest forward steps, the request that used each page.
+        self.users_by_step = deque[dict[Pool, dict[int, str]]](maxlen=MOST_IN_FLIGHT)
         self.is_flushed = False  # Nothing has run since a flush.
         self.empty_iterations = 0  # In a row: no request open, run or ended, and no pause.
         self.quiet_iterations = 0  # In a row: the same, with no step in flight.
@@ -94,12 +115,27 @@ class SchedulerState:
         self.repeated_tokens = 0  # Computed since any request last got further.
         self.stalled: Request | None = None  # Until something gets further, or it is aborted.
 
+    def mark(self, group: Group) -> int:
+        """It is added to the group's tags, since groups may share a pool."""
+        return self._marks[id(group)]
+
+    def tokens_in(self, pool: Pool, pages: int) -> int:
+        """How many tokens so many pages hold, in all of the pool's attention groups at once."""
+        sizes = [self.attention[index].page_tokens for index in self.attention_in[pool]]
+        if not sizes:
+            return self.geometry.row_length
+        common = math.lcm(*sizes)
+        return pages * common // sum(common // size for size in sizes)
+
     def tight_pool(self, *requests: Request) -> Pool | None:
         """The smallest pool, if it could not hold those requests whole, with room to spare."""
 
         def room(pool: Pool) -> int:
-            share = pool.slot_count // sum(group.pool == pool for group in self.groups)
-            return share - len(requests) * (_SPARE_PAGES * pool.page_size + _SPARE_SLOTS)
+            states = _STATE_PAGES * sum(group.pool == pool for group in self.recurrent)
+            spare = states + _SPARE_PAGES * len(self.attention_in[pool])
+            if (pages := pool.pages - len(requests) * spare) < 0 and not self.attention_in[pool]:
+                return pages
+            return self.tokens_in(pool, pages) - len(requests) * _SPARE_SLOTS
 
         smallest = min(self.pools, key=room)
         return smallest if sum(request.longest for request in requests) > room(smallest) else None

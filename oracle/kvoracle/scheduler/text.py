@@ -1,6 +1,6 @@
 """The model's language.
 
-- A position's tag stands for its KV: it follows from all tokens up to and including its own.
+- A position's tag stands for its KV: it follows from the salt, and all tokens up to its own.
 - The next token follows from the last tag, so each prompt has one right answer, which never ends.
 """
 
@@ -17,7 +17,8 @@ _AHEAD = 16  # Tokens to make at a time.
 class Text:
     """A prompt, and as much of its answer as has been needed."""
 
-    def __init__(self, prompt: bytes) -> None:
+    def __init__(self, prompt: bytes, salt: int = 0) -> None:
+        self._salt = salt
         self._tokens = bytearray(prompt)
         self._tags = np.zeros(0, np.int64)
 
@@ -30,21 +31,26 @@ class Text:
         self._reach(stop)
         return self._tags[start:stop]
 
+    def tag(self, length: int) -> int:
+        """That of the last of so many tokens."""
+        self._reach(length)
+        return int(self._tags[length - 1])
+
     def sample(self, length: int) -> int:
         """What the model says after that many tokens. Inside the prompt it is only a guess."""
-        return _token_after(int(self.tags(length - 1, length)[0]))
+        return _token_after(self.tag(length))
 
     def continued(self, start: int, tokens: Sequence[int]) -> "Text":
         """The text that has those tokens from `start` on. This one, if they are not all tokens."""
         is_same = list(self.tokens(start, start + len(tokens))) == list(tokens)
         if is_same or not all(0 <= token < 256 for token in tokens):
             return self
-        return Text(self.tokens(0, start) + bytes(list(tokens)))
+        return Text(self.tokens(0, start) + bytes(list(tokens)), self._salt)
 
     def _reach(self, length: int) -> None:
         if length <= len(self._tags):
             return
-        tag, tags = int(self._tags[-1]) if len(self._tags) else 0, []
+        tag, tags = int(self._tags[-1]) if len(self._tags) else self._salt << 20, []
         for position in range(len(self._tags), length + _AHEAD):
             if position == len(self._tokens):
                 self._tokens.append(_token_after(tag))

@@ -12,7 +12,7 @@ from kvcheck.errors import CheckError, one_line
 from kvcheck.lockstep.source_lines import raising_line
 from kvoracle import Violation
 
-_PAIRS = (("free_group_begin", "free_group_end"), ("reserve", "commit"))
+_PAIRS = (("free_group_begin", "free_group_end"), ("reserve", "commit"), ("pause", "resume"))
 
 
 class AdapterFault(CheckError):
@@ -48,7 +48,7 @@ def _offered_by(adapter: type, protocol: type) -> frozenset[str]:
         except TypeError:
             raise AdapterFault(adapter, f".{name} must take ({', '.join(arguments)})") from None
         offered.add(name)
-    for pair in _PAIRS:
+    for pair in (pair for pair in _PAIRS if all(hasattr(protocol, name) for name in pair)):
         if len(lacking := set(pair) - offered) == 1:
             raise AdapterFault(adapter, f" lacks {lacking.pop()}: {' and '.join(pair)} go together")
     return frozenset(offered)

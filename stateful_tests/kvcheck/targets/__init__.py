@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvcheck.errors import CheckError
-from kvcheck.targets import freetoken, kvpool, sglang
+from kvcheck.targets import freetoken, kvpool, sglang, vllm
 from kvcheck.targets.registration import Registration
 
 if TYPE_CHECKING:
     from kvcheck.targets.target import Target
 
-ENGINES = (kvpool.ENGINE, sglang.ENGINE, freetoken.ENGINE)
+ENGINES = (kvpool.ENGINE, sglang.ENGINE, vllm.ENGINE, freetoken.ENGINE)
 DEFAULT = ENGINES[0].name
 USERS_TARGET = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 FORMS = ", ".join(

@@ -1,14 +1,14 @@
 """A `protocol.Engine` as a target."""
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import product, starmap
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from kvcheck import protocol
-from kvcheck.errors import CheckError
+from kvcheck.errors import CheckError, StartUpRefused
 from kvcheck.layers import adaptable_layers, layer_named
 from kvcheck.lockstep.conformance import (
     AdapterFault,
@@ -19,7 +19,7 @@ from kvcheck.lockstep.conformance import (
     reading,
 )
 from kvcheck.lockstep.monitor import Monitor
-from kvcheck.model.configuration import Configuration, Options, Setup
+from kvcheck.model.configuration import Configuration, DrawnSetting, Options, Setup
 from kvcheck.sync.observer import suspended
 from kvcheck.targets.target import Target
 from kvoracle import Feature, Geometry, Variant
@@ -53,12 +53,12 @@ class Adapted(Target):
             raise AdapterFault(engine, f" has {error}") from error
         if min(self.page_sizes, default=0) < 1:
             raise AdapterFault(engine, ".page_sizes must list sizes of 1 or more")
-        known = [f for name in names for f in layer_named(name).protocol_features]
-        if isinstance(engine.features, str) or not set(engine.features) <= set(known):
-            raise AdapterFault(engine, f".features must be a list from {', '.join(known)}")
-        self._options = {layer: self._declared_options(layer) for layer in names}
+        self._features = {layer: self._declared_features(layer) for layer in names}
+        self._options = {layer: self._declared(f"{layer}_options") for layer in names}
+        self._settings = {layer: self._declared(f"{layer}_settings") for layer in names}
+        declared = *self._options.values(), *self._settings.values()
         self.option_values = values = dict[str, tuple[str, ...]]()
-        for name, own in (item for each in self._options.values() for item in each.items()):
+        for name, own in (item for each in declared for item in each.items()):
             values[name] = tuple(dict.fromkeys(values.get(name, ()) + own))
 
     def why_unsupported(self, layer: str, variant: Variant, page_size: int) -> str | None:
@@ -76,8 +76,10 @@ class Adapted(Target):
         return self._options[layer]
 
     def features(self, configuration: Configuration) -> tuple[Feature, ...]:
-        known = layer_named(configuration.layer).protocol_features
-        return tuple(feature for feature in known if feature in self._engine.features)
+        return self._features[configuration.layer]
+
+    def drawn_settings(self, configuration: Configuration) -> tuple[DrawnSetting, ...]:
+        return tuple(starmap(DrawnSetting, self._settings[configuration.layer].items()))
 
     def step_cost(self, configuration: Configuration) -> float:
         c = configuration
@@ -97,7 +99,7 @@ class Adapted(Target):
         assert layer.adapt is not None
         offered = offered_methods(adapter, layer.protocol)
         for feature, needed in layer.protocol_features.items():
-            if feature in self._engine.features and needed not in {None, *offered}:
+            if feature in self._features[setup.layer] and needed not in {None, *offered}:
                 raise AdapterFault(adapter, f" lacks the method {needed}, which {feature} needs")
         with suspended():  # It reads the new pools.
             return layer.adapt(adapter, offered, setup.geometry, self._first_page)
@@ -105,8 +107,9 @@ class Adapted(Target):
     def details(self) -> dict[str, Any]:
         with reading(self._engine, "details"):
             details = {str(name): str(text) for name, text in self._engine.details().items()}
-        for layer in (name for name in self._adaptable if name not in self.layers):
-            details["not_checked"] = f"the {layer} layer, as the adapter has no {layer}()"
+        if lacking := [layer for layer in self._adaptable if layer not in self.layers]:
+            reasons = (f"the {layer} layer, as the adapter has no {layer}()" for layer in lacking)
+            details["not_checked"] = "; ".join(reasons)
         if shift := self._first_page - 1:
             details["numbering"] = f"page N in this report is the engine's page N{shift:+}"
         return details
@@ -114,7 +117,10 @@ class Adapted(Target):
     def _builds(self, layer: str, variant: Variant, page_size: int) -> bool:
         options = tuple((name, values[0]) for name, values in self._options[layer].items())
         setup = _probe(layer, variant, page_size, options)
-        return self._monitor.build(self.name, self._call, setup) is not None
+        try:
+            return self._monitor.build(self.name, self._call, setup) is not None
+        except StartUpRefused:  # Only these small sizes.
+            return True
 
     def _call(self, setup: Setup) -> Any:
         try:
@@ -135,16 +141,24 @@ class Adapted(Target):
             row_count=geometry.row_count,
             row_length=geometry.row_length,
             features=frozenset(feature.value for feature in geometry.features),
-            options=dict(setup.options),
+            options=setup.all_options,
             place=self._place,
         )
 
     def _place(self, values: Sequence[int]) -> Tensor:
         return self._monitor.place(np.array(values, np.int64))
 
-    def _declared_options(self, layer: str) -> dict[str, tuple[str, ...]]:
-        options = getattr(self._engine, f"{layer}_options", {})
+    def _declared_features(self, layer: str) -> tuple[Feature, ...]:
+        known = layer_named(layer).protocol_features
+        name = f"{layer}_features" if hasattr(self._engine, f"{layer}_features") else "features"
+        declared = getattr(self._engine, name) if known else ()
+        if isinstance(declared, str) or not set(declared) <= set(known):
+            raise AdapterFault(self._engine, f".{name} must be a list from {', '.join(known)}")
+        return tuple(feature for feature in known if feature in declared)
+
+    def _declared(self, attribute: str) -> dict[str, tuple[str, ...]]:
+        options = getattr(self._engine, attribute, {})
         for values in options.values():
             if isinstance(values, str) or {type(value) for value in values} != {str}:
-                raise AdapterFault(self._engine, f".{layer}_options must give lists of strings")
+                raise AdapterFault(self._engine, f".{attribute} must give lists of strings")
         return {name: tuple(values) for name, values in options.items()}

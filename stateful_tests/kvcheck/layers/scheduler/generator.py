@@ -6,12 +6,13 @@ from typing import Any
 from kvcheck.lockstep.choices import Choices
 from kvcheck.lockstep.generator import Generator, Proposer
 from kvcheck.model.configuration import Configuration
-from kvoracle import Geometry, Variant
+from kvoracle import Feature, Geometry, Variant
 from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
+from kvoracle.scheduler.groups import Pool
 from kvoracle.scheduler.oracle import QUIET_ITERATIONS, SchedulerOracle
 from kvoracle.scheduler.state import Request
-from kvoracle.tokens import Tokens, stretches
+from kvoracle.tokens import Tokens, spell, stretches
 
 _SPARE_PAGES = (3, 4, 5, 6, 8, 12)
 _SPARE_SLOTS = (8, 16, 24, 40, 64)
@@ -46,6 +47,8 @@ def draw_geometry(configuration: Configuration, choices: Choices) -> Geometry:
     features = configuration.features
     if not configuration.forces_features:
         features = tuple(feature for feature in features if choices.one_in(2))
+    if Feature.MAMBA in features and not sizes.pages:  # States take pages too.
+        pages += choices.between(2, 14)
     flags = {feature.value: True for feature in features}
     return Geometry(configuration.variant, size, pages, swa_pages, window, **flags)
 
@@ -64,10 +67,11 @@ class SchedulerGenerator(Generator):
             Proposer(c.Flush, 1, lambda choices: c.Flush()),
             Proposer(c.Pause, 2, lambda choices: c.Pause(choices.one_of(_PAUSE_MODES))),
             Proposer(c.Resume, 16, lambda choices: c.Resume(), optional=False),
+            Proposer(c.Land, 12, self._land),
         ]
 
     def drain(self) -> Iterator[Command]:
-        """Lets every request end, and aborts one that stalls. Then flushes."""
+        """Lets every load land and every request end, and aborts one that stalls. Then flushes."""
         state = self._state
         if state.is_paused:
             yield c.Resume()
@@ -76,6 +80,7 @@ class SchedulerGenerator(Generator):
                 if state.stalled.is_aborted:
                     return
                 yield c.Abort(state.stalled.name)
+            yield from map(c.Land, list(state.awaited))
             yield c.Step()
         yield from (c.Flush(), c.Step())
 
@@ -85,9 +90,12 @@ class SchedulerGenerator(Generator):
 
     def _step(self, choices: Choices) -> Command | None:
         """A client gives up on a request that has stalled, so that it hides nothing else."""
-        if (stalled := self._state.stalled) is not None and not stalled.is_aborted:
+        state = self._state
+        if (stalled := state.stalled) is not None and not stalled.is_aborted:
             return c.Abort(stalled.name)
-        burst = [sent.request for sent in self._state.unread if isinstance(sent, c.Submit)]
+        if state.awaited and not state.iteration.rows and choices.one_in(3):
+            return self._land(choices)  # There is little to see while all wait for loads.
+        burst = [sent.request for sent in state.unread if isinstance(sent, c.Submit)]
         if burst and not self._is_crowded() and choices.below(16) >= self._burst_ends(burst):
             return self._twin(choices, burst[-1]) if choices.below(6) else self._submit(choices)
         return None if self._is_at_rest() else c.Step()
@@ -112,42 +120,65 @@ class SchedulerGenerator(Generator):
         stage = choices.one_of(stages)
         return c.Abort(choices.one_of([n for n, r in state.open.items() if r.stage is stage]))
 
+    def _land(self, choices: Choices) -> Command | None:
+        if not (awaited := self._state.awaited):
+            return None
+        return c.Land(choices.one_of(awaited), choices.one_of(_ARRIVALS))
+
     def _submit(self, choices: Choices) -> Command | None:
         if self._is_crowded():
             return None
         if self._state.open and choices.one_in(4):
             return self._twin(choices, choices.one_of(list(self._state.open)))
-        if self._state.open and choices.one_in(4):
+        if self._state.open and self._state.attention and choices.one_in(4):
             return self._filler(choices)
-        length, shared = self._prompt_length(choices), b""
+        length, shared, earlier = self._prompt_length(choices), b"", None
         if self._state.requests and choices.one_in(2):
             earlier = self._earlier(choices)
             given = earlier.prompt if isinstance(earlier.options, c.Submit) else b""
             length = len(given) or length if choices.one_in(4) else length
             shared = given[: choices.one_of((length, choices.between(0, length)))]
         prompt = shared + bytes([choices.below(_PROMPT_TOKENS)]) * (length - len(shared))
-        return c.Submit(self._new_name(), stretches(prompt), **self._options(choices))
+        return self._submission(stretches(prompt), self._options(choices, earlier))
 
     def _twin(self, choices: Choices, name: str) -> Command:
         """As large as an open one, with other tokens, so that both need pages at the same step."""
         other = self._state.open[name]
         options: dict[str, Any] = self._options(choices) | {"new": other.options.new, "stop": 0}
-        return c.Submit(self._new_name(), self._unshared(len(other.prompt)), **options)
+        return self._submission(self._unshared(len(other.prompt)), options)
 
     def _filler(self, choices: Choices) -> Command:
         """About as large as the room that is left in one pool, with or without evicting."""
         state = self._state
-        group = choices.one_of(state.groups)
-        size, room = group.pool.page_size, state.free_slots[group.pool]
+        group = choices.one_of(state.attention)
+        pool, size = group.pool, group.page_tokens
+        room = state.tokens_in(pool, state.free_pages[pool])
         if choices.one_in(2):
             held = (r.computed - group.first_read(r.computed) for r in state.open.values())
-            room = group.pool.slot_count - sum(-(-tokens // size) * size for tokens in held)
+            room = state.tokens_in(pool, pool.pages) - sum(-(-n // size) * size for n in held)
         short_by = choices.one_of((0, 1, 1, 2, 3)) * size + choices.below(6)
         length = max(1, min(room - short_by, _LONGEST_PROMPT))
         options: dict[str, Any] = self._options(choices) | (
             {"new": 1, "stop": 0} if choices.below(3) else {}
         )
-        return c.Submit(self._new_name(), self._unshared(length), **options)
+        return self._submission(self._unshared(length), options)
+
+    def _submission(self, prompt: tuple[Tokens, ...], options: dict[str, Any]) -> Command:
+        if context := self._state.terms.context:
+            prompt = stretches(spell(prompt)[: context - 1])
+        length = sum(times for _, times in prompt)
+        return c.Submit(self._new_name(), prompt, **self._fitted(options, length))
+
+    def _fitted(self, options: dict[str, Any], prompt_length: int) -> dict[str, Any]:
+        """A request that is too long for the context is made to end exactly there."""
+        if not (context := self._state.terms.context):
+            return options
+        new = min(options["new"], context - prompt_length)
+        return options | {"new": new, "stop": min(options.get("stop", 0), new)}
+
+    def _longest(self, pool: Pool) -> int:
+        """About the longest request that could be served."""
+        return self._state.terms.context or self._state.tokens_in(pool, pool.pages)
 
     def _unshared(self, length: int) -> tuple[Tokens, ...]:
         return (Tokens(_PROMPT_TOKENS + len(self._state.requests) % 64, length),)
@@ -158,10 +189,11 @@ class SchedulerGenerator(Generator):
         earlier, size = self._earlier(choices), self._state.geometry.page_size
         more = choices.one_of((1, 0, choices.between(1, size + 2)))
         length = len(earlier.prompt) + len(earlier.answer) + more
-        if length > self._state.pools[0].slot_count:
+        if length > self._longest(self._state.pools[0]) - bool(self._state.terms.context):
             return None
         prompt = (Tokens(choices.below(_PROMPT_TOKENS), more),) if more else ()
-        return c.Follow(self._new_name(), earlier.name, prompt, **self._options(choices))
+        options = self._fitted(self._options(choices, earlier), length)
+        return c.Follow(self._new_name(), earlier.name, prompt, **options)
 
     def _is_crowded(self) -> bool:
         return self._state.is_paused or len(self._state.open) >= self._state.geometry.row_count
@@ -175,7 +207,7 @@ class SchedulerGenerator(Generator):
         state = self._state
         size, kind = state.geometry.page_size, choices.below(24)
         pool = choices.one_of(state.pools)
-        room = min(pool.slot_count // (state.geometry.row_count // 8), _LONGEST_PROMPT)
+        room = min(self._longest(pool) // (state.geometry.row_count // 8), _LONGEST_PROMPT)
         if kind < 7:
             length = choices.between(1, 6)
         elif kind < 15:
@@ -185,29 +217,38 @@ class SchedulerGenerator(Generator):
         elif kind < 23:
             length = choices.between(1, max(1, room // choices.between(2, 3)))
         else:  # About a whole pool.
-            length = pool.slot_count + 1 - choices.below(2 * size + 8)
+            length = self._longest(pool) + 1 - choices.below(2 * size + 8)
         return max(1, length)
 
-    def _options(self, choices: Choices) -> dict[str, Any]:
-        geometry, kind = self._state.geometry, choices.below(16)
+    def _options(self, choices: Choices, earlier: Request | None = None) -> dict[str, Any]:
+        """`earlier` is the request with which it shares a prefix."""
+        geometry, terms, kind = self._state.geometry, self._state.terms, choices.below(16)
         if kind < 4:
             new = choices.between(1, 3)
         elif kind < 9:
             new = choices.between(2, 8)
         else:
             new = choices.between(6, _LONGEST_ANSWER) if kind < 15 else choices.one_of((1, 0, 2))
-        options: dict[str, Any] = {"new": new}
+        options: dict[str, Any] = {"new": new if terms.empty_answers else max(1, new)}
         if new and choices.one_in(4):
             options["stop"] = choices.between(1, new)
         elif choices.one_in(5):
             options["eos"] = c.EndOfSequence.IGNORED
         if choices.one_in(4):
             options["output"] = c.Delivery.WHOLE
-        if new and choices.one_in(10):
+        if new and terms.extras and choices.one_in(10):
             options["extra"] = choices.one_of((c.Extra.LOGPROBS, c.Extra.HIDDEN_STATES))
         if geometry.priority:
             options["priority"] = choices.one_of(_PRIORITIES)
+        if terms.salts:
+            usual = earlier.options.salt if earlier else 0
+            options["salt"] = choices.below(3) if choices.one_in(6) else usual
+        if geometry.speculation:
+            options["drafts"] = choices.one_of((c.Drafts.SOME, *c.Drafts))
+        if geometry.transfer and choices.one_in(2):
+            options["remote"] = choices.one_of((1, 2, 4, 64)) * geometry.page_size
         return options
 
 
+_ARRIVALS = (c.Arrival.WHOLE, c.Arrival.WHOLE, c.Arrival.WHOLE, *c.Arrival)
 _PAUSE_MODES = (c.PauseMode.RETRACT, c.PauseMode.RETRACT, c.PauseMode.IN_PLACE)

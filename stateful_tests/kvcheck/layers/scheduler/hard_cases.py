@@ -12,7 +12,12 @@ from kvoracle.scheduler.oracle import QUIET_ITERATIONS
 from kvoracle.scheduler.state import SchedulerState, Stage
 
 ALL = HardCases()
-_ABORT = {stage: ALL.define(f"abort of a request that is {stage}", c.Abort) for stage in Stage}
+_TRANSFER, _SPECULATION = Feature.TRANSFER, Feature.SPECULATION
+_NEEDS = dict.fromkeys((Stage.LOADING, Stage.LOADED, Ending.FAILED), _TRANSFER)
+_ABORT = {
+    stage: ALL.define(f"abort of a request that is {stage}", c.Abort, feature=_NEEDS.get(stage))
+    for stage in Stage
+}
 _ABORT_IN_FLIGHT = ALL.define("abort with a step in flight", c.Abort, feature=Feature.OVERLAP)
 _PAUSE_MID_PROMPT = ALL.define("pause with a request mid-prompt", c.Pause)
 _PAUSE_IN_FLIGHT = ALL.define("pause with a step in flight", c.Pause, feature=Feature.OVERLAP)
@@ -25,7 +30,13 @@ _RETRACTION = ALL.define("retraction for lack of room or by priority", c.Submit)
 _RETRACTION_IN_FLIGHT = ALL.define("retraction under overlap", c.Submit, feature=Feature.OVERLAP)
 _READMISSION = ALL.define("retracted request runs again", c.Submit)
 _PAST_THE_END = ALL.define("request ends with a step in flight", c.Submit, feature=Feature.OVERLAP)
-_ENDED = {ending: ALL.define(f"request {ending}", c.Submit) for ending in Ending}
+_ENDED = {end: ALL.define(f"request {end}", c.Submit, feature=_NEEDS.get(end)) for end in Ending}
+_HIT_ON_STATE = ALL.define("prompt that starts from a state", c.Follow, feature=Feature.MAMBA)
+_DRAFTS_ACCEPTED = ALL.define("drafts accepted", c.Submit, feature=_SPECULATION)
+_DRAFTS_REJECTED = ALL.define("drafts rejected", c.Submit, feature=_SPECULATION)
+_LOAD_PAST_A_HIT = ALL.define("load that goes on from the cache", c.Submit, feature=_TRANSFER)
+_LANDS_OUT_OF_ORDER = ALL.define("load that overtakes another", c.Land, feature=_TRANSFER)
+_RUN_AFTER_FAILURE = ALL.define("request runs after its load failed", c.Land, feature=_TRANSFER)
 _REST = ALL.define("engine at rest", c.Step)
 
 
@@ -45,6 +56,8 @@ def of_command(state: SchedulerState, command: Command) -> Iterator[str]:
             yield _PAUSE_MID_PROMPT
         if state.steps_in_flight:
             yield _PAUSE_IN_FLIGHT
+    elif isinstance(command, c.Land) and command.request != state.awaited[0]:
+        yield _LANDS_OUT_OF_ORDER
 
 
 def of_iteration(state: SchedulerState) -> Iterator[str]:
@@ -61,6 +74,14 @@ def of_iteration(state: SchedulerState) -> Iterator[str]:
             options = state.requests[name].options
             earlier = state.requests[options.earlier] if isinstance(options, c.Follow) else None
             yield _HIT_ON_ANSWER if earlier and start > len(earlier.prompt) else _HIT
+            yield from [_HIT_ON_STATE] if state.recurrent else []
+        elif stage is Stage.LOADED and state.requests[name].load_has_failed:
+            yield _RUN_AFTER_FAILURE
+    for accepted, drafts in iteration.drafts.values():
+        yield from [_DRAFTS_ACCEPTED] if accepted else []
+        yield from [_DRAFTS_REJECTED] if accepted < drafts else []
+    if any(load.start for load in iteration.loads):
+        yield _LOAD_PAST_A_HIT
     if iteration.retracted and not state.is_paused:
         yield _RETRACTION_IN_FLIGHT if state.geometry.overlap else _RETRACTION
     for name, ending in iteration.ended:

@@ -4,7 +4,7 @@ Nearly every failure at this layer shows in `step`, so this is what tells one fr
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -17,6 +17,7 @@ from kvcheck.layers.allocator.engine import on_host
 from kvcheck.lockstep.source_lines import line_of
 from kvoracle import Geometry, Violation
 from kvoracle.commands import Side
+from kvoracle.scheduler.groups import Pool
 from kvoracle.subjects import SourceLine
 
 
@@ -37,6 +38,11 @@ class PageHistory:
         self.catch_up()
         self._note("freed", self._caller(), np.array(slots, np.int64), side)
 
+    def note(self, verb: str, pool: Pool, pages: Iterable[int]) -> None:
+        event = verb, self._caller()
+        for page in pages:
+            self._last[pool.label, page] = event
+
     def catch_up(self) -> None:
         """Call it outside the sync watch."""
         for slots, line in self._taken:
@@ -48,7 +54,7 @@ class PageHistory:
         rows = []
         for subject, due, actual in violation.differences:
             if subject.page is not None and subject.pool:
-                cause = f"{subject.pool} pool"
+                cause = subject.cause or f"{subject.pool} pool"
                 if last := self._last.get((subject.pool, subject.page)):
                     verb, line = last
                     actual += f" (last {verb} at {line})"

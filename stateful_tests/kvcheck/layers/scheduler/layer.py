@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kvcheck.layers.cache.layer import TOKENS
 from kvcheck.layers.scheduler import hard_cases, simplify
+from kvcheck.layers.scheduler.adapted import AdaptedScheduler
 from kvcheck.layers.scheduler.generator import SchedulerGenerator, draw_geometry
 from kvcheck.layers.scheduler.lockstep import SchedulerLockstep
 from kvcheck.layers.scheduler.machine import SchedulerMachine
@@ -11,7 +12,8 @@ from kvcheck.lockstep.layer import FailureRules, Layer
 from kvcheck.model.failure import CodePath, Exclusion, Failure, Situation, Symptom, names_lines
 from kvcheck.model.syntax import Syntax
 from kvcheck.model.trace import Trace
-from kvoracle import Variant, Violation
+from kvcheck.protocol import Scheduler
+from kvoracle import Feature, Variant, Violation
 from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
 from kvoracle.tokens import Tokens
@@ -74,4 +76,10 @@ LAYER = Layer(
     releases=(c.Step,),
     simpler_commands=simplify.simpler_commands,
     simpler_sequences=simplify.simpler_sequences,
+    protocol=Scheduler,
+    protocol_features={
+        **dict.fromkeys((Feature.OVERLAP, Feature.PRIORITY, Feature.MAMBA, Feature.SPECULATION)),
+        Feature.TRANSFER: "land",
+    },
+    adapt=AdaptedScheduler,
 )

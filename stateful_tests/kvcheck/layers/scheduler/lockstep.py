@@ -1,6 +1,6 @@
 """The lockstep of the scheduler layer."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from kvcheck.errors import CheckError, one_line
@@ -8,17 +8,21 @@ from kvcheck.layers.allocator.calls import CallSpy
 from kvcheck.layers.scheduler import hard_cases
 from kvcheck.layers.scheduler.engine import SchedulerEngine
 from kvcheck.layers.scheduler.history import PageHistory
+from kvcheck.layers.scheduler.outside import Judged
 from kvcheck.layers.scheduler.view import describe_iteration, scheduler_view
 from kvcheck.lockstep.step import Lockstep
 from kvcheck.lockstep.view import StateView
 from kvcheck.model.failure import Situation
-from kvoracle import Violation, properties
+from kvcheck.protocol.scheduler import Request
+from kvoracle import Illegal, Violation, properties
 from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
-from kvoracle.scheduler.observed import Ending, Output, Row
+from kvoracle.scheduler.observed import Ending
 from kvoracle.scheduler.oracle import SchedulerOracle
 
 R = TypeVar("R")
+
+_OPTIONAL: tuple[type[Command], ...] = c.Flush, c.Pause, c.Resume, c.Land
 
 
 class SchedulerLockstep(Lockstep):
@@ -28,21 +32,25 @@ class SchedulerLockstep(Lockstep):
     def __post_init__(self) -> None:
         super().__post_init__()
         engine, geometry = self.engine, self.setup.geometry
-        self.oracle = SchedulerOracle(geometry, engine.groups)
+        self.oracle = SchedulerOracle(geometry, engine.groups, engine.terms)
         self._happenings: list[str] = []  # One for each step.
         self._history, self._spy = PageHistory(geometry, engine.schedules), None
         if engine.allocator is not None:
             self._history.watch(engine.allocator.allocator)
             self._spy = CallSpy(engine.allocator, self._history.freed)
             self._spy.watch(geometry)
+        engine.watch_pages(self._history.note)
+        self._lacking = {kind for kind in _OPTIONAL if not engine.offers(kind.verb)}
 
     def offers(self, kind: type[Command]) -> bool:
-        return True
+        return kind not in self._lacking and (kind is not c.Land or self.setup.geometry.transfer)
 
     def unchecked_operations(self) -> set[str]:
-        return set()
+        return {kind.verb for kind in self._lacking - {c.Land}}
 
     def check(self, command: Command) -> None:
+        if type(command) in self._lacking:
+            raise Illegal(f"the target has no {command.verb}")
         self.oracle.check(command)
 
     def situation(self, command: Command) -> Situation:
@@ -84,16 +92,19 @@ class SchedulerLockstep(Lockstep):
     def _send(self, command: Command) -> None:
         engine = self.engine
         if isinstance(command, c.Submit | c.Follow):
-            engine.submit(self.oracle.requests[command.request])
+            sent = self.oracle.requests[command.request]
+            engine.submit(Request(sent.name, sent.prompt, sent.stop_token, command))
         elif isinstance(command, c.Abort | c.AbortAll):
             engine.abort(command.request if isinstance(command, c.Abort) else None)
+        elif isinstance(command, c.Land):
+            engine.land(command.request, command.arrives)
         elif isinstance(command, c.Pause):
             engine.pause(command.mode)
         else:
             engine.flush() if isinstance(command, c.Flush) else engine.resume()
 
     def _iterate(self) -> Iterator[Violation]:
-        engine, oracle, outside = self.engine, self.oracle, _Outside(self.oracle)
+        engine, oracle, outside = self.engine, self.oracle, Judged(self.oracle)
         oracle.begin()
         try:
             self.monitor.call(engine.loop_name, engine.step, outside)
@@ -128,32 +139,6 @@ class SchedulerLockstep(Lockstep):
                 self.statistics.completed.add(outcome)
             elif ending is Ending.NO_ROOM and not self.oracle.tight_pool(request):
                 self.statistics.denied.add(outcome)
-
-
-class _Outside:
-    """Keeps what the oracle finds, since an exception would run through the engine's own code."""
-
-    def __init__(self, oracle: SchedulerOracle) -> None:
-        self._oracle = oracle
-        self.survived: list[Violation] = []
-        self.fault: Violation | None = None
-
-    def forward(self, rows: Sequence[Row]) -> list[int]:
-        sampled: list[int] = []
-        self._judge(self._oracle.forward(rows, sampled) if rows else ())
-        return sampled + [0] * (len(rows) - len(sampled))
-
-    def receive(self, output: Output) -> None:
-        self._judge(self._oracle.receive(output))
-
-    def flushed(self) -> None:
-        self._oracle.flushed()
-
-    def _judge(self, violations: Iterable[Violation]) -> None:
-        try:
-            self.survived.extend(violations if self.fault is None else ())
-        except Violation as violation:
-            self.fault = violation
 
 
 def _read(reader: Callable[[], R]) -> R:

@@ -24,7 +24,7 @@ class SchedulerMachine(LockstepMachine):
     def submit(self, call: Call) -> None:
         self.make(call)
 
-    @precondition(lambda self: self.oracle.open or self.oracle.unread)
+    @precondition(lambda self: self.oracle.open or self.oracle.unread or self.oracle.loads)
     @rule(times=st.integers(1, 6))
     def step(self, times: int) -> None:
         self.make(*[c.Step.verb] * times)
@@ -32,6 +32,11 @@ class SchedulerMachine(LockstepMachine):
     @precondition(lambda self: self.oracle.requests)
     @rule(call=calls(c.Abort, c.AbortAll, c.Flush, c.Pause))
     def interrupt(self, call: Call) -> None:
+        self.make(call)
+
+    @precondition(lambda self: self.oracle.awaited)
+    @rule(call=calls(c.Land))
+    def land(self, call: Call) -> None:
         self.make(call)
 
     @precondition(lambda self: self.oracle.is_paused)

@@ -12,6 +12,7 @@ from kvoracle.scheduler.observed import Cached, Snapshot
 from kvoracle.scheduler.state import SchedulerState, Stage
 
 _VERBS = {Stage.WAITING: "admit", Stage.RETRACTED: "readmit", Stage.MID_PROMPT: "prefill"}
+_VERBS |= {Stage.LOADING: "admit", Stage.LOADED: "admit"}
 
 
 def describe_iteration(state: SchedulerState) -> str:
@@ -23,6 +24,12 @@ def describe_iteration(state: SchedulerState) -> str:
     for name, start, stop, stage in iteration.rows:
         verb = _VERBS.get(stage, "decode")
         by_verb[verb].append(name if verb == "decode" else f"{name}[{start}:{stop}]")
+        if name in iteration.drafts:
+            by_verb[verb].append("({} of {} drafts)".format(*iteration.drafts[name]))
+    for load in iteration.loads:
+        by_verb["load"].append(f"{load.request}[{load.start}:{load.stop}]")
+    for name in iteration.landed:
+        by_verb["lose" if state.requests[name].load_has_failed else "land"].append(name)
     parts += [f"{verb} {' '.join(rows)}" for verb, rows in by_verb.items()]
     parts += [f"{name} {ending}" for name, ending in iteration.ended]
     return "; ".join(parts) or ("paused" if state.is_paused else "idle")
@@ -43,15 +50,20 @@ def scheduler_view(
     for name, tables in snapshot.running.items():
         request = state.requests[name]
         length, pieces = request.computed, []
-        for index, (group, table) in enumerate(zip(state.groups, tables, strict=True)):
-            size = group.pool.page_size
+        for index, (group, table) in enumerate(zip(state.attention, tables, strict=True)):
+            size = group.page_tokens
             for start in range(0, min(length, len(table)), size):
-                stop, page = min(start + size, length), int(table[start]) // size
+                stop, page = min(start + size, length), int(table[start]) // group.pool.page_size
                 pieces += [] if index else [Piece(start, stop, page, "own")]
                 if page and stop > group.first_read(max(0, length - 1)):
                     owners[group.pool][page].append(Owner("row", name, start, stop))
+        for pool, page in request.state_pages:
+            owners[pool][page].append(Owner("row", name, max(0, length - 1), length))
         marks = {"prompt": min(length, len(request.prompt)), "computed": length}
         rows[name] = RowUse(pieces, marks)
+    for pool, counts in snapshot.counts.items():  # Such as for drafts, a load or a step in flight.
+        for page in set(counts.held).difference(owners[pool]):
+            owners[pool][page].append(Owner("cache", ""))
     pools = [_pool(pool, Counter(snapshot.free[pool]), owners[pool]) for pool in state.pools]
     mapping = allocator.mapping.copy() if allocator else np.zeros(0, np.int64)
     return StateView([Tier(state.geometry, pools, mapping)], rows, {}, in_group=False)

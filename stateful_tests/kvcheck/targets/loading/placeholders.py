@@ -1,6 +1,7 @@
 """Objects that stand for what an engine imports, but rarely uses in the code that we run."""
 
 import operator
+import sys
 from collections.abc import Callable
 from functools import wraps
 from types import FunctionType
@@ -61,8 +62,16 @@ class Placeholder:
             return self is other
         return resolve(self) == resolve(other)
 
+    def __bool__(self) -> bool:
+        """`TypeVar` asks whether it was given a bound."""
+        return sys._getframe(1).f_globals.get("__name__") == "typing" or bool(resolve(self))
+
     def __hash__(self) -> int:
         return id(self)
+
+    def __get_pydantic_core_schema__(self, *context: object) -> dict[str, str]:
+        """As the type of a field, it takes any value."""
+        return {"type": "any"}
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
         """A class may be declared on a placeholder, but it lacks what it would have inherited."""
@@ -73,7 +82,11 @@ class Placeholder:
                 return object.__new__(cls)
             raise CheckError(f"{cls.__name__} needs its base {name}, which is stubbed")
 
-        members = {"__new__": refuse, "__init_subclass__": lambda cls, **options: None}
+        members = {
+            "__new__": refuse,
+            "__init_subclass__": lambda cls, **options: None,
+            "__class_getitem__": classmethod(lambda cls, parameters: cls),
+        }
         return (type(name, (), members),)
 
 
@@ -103,7 +116,7 @@ def _reflected(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
     return lambda right, left: operation(left, right)
 
 
-for _builtin in (bool, float, int, iter, len, str, format):
+for _builtin in (float, int, iter, len, str, format):
     _forward(_builtin.__name__, _builtin)
 for _name in ("contains", "index", "invert", "neg", "setitem", "lt", "le", "gt", "ge"):
     _forward(_name, getattr(operator, f"__{_name}__"))

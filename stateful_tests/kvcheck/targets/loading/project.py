@@ -14,6 +14,9 @@ class Project:
 
     # The packages that it really imports, beside the standard library. The others are stubbed.
     essential: frozenset[str] = frozenset({"numpy", "torch"})
+    # Packages for which one of the standard library will do, such as `re` for `regex`.
+    substitutes: Mapping[str, str] = field(default_factory=dict)
+    python_only: bool = False  # Its wheels are large, and only their Python and metadata are kept.
     # Its own modules that run only once something in them is really used, with all below them.
     deferred: tuple[str, ...] = ()
     never_deferred: tuple[str, ...] = ()

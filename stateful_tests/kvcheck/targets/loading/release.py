@@ -158,6 +158,7 @@ class Release:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> Any:
+        name = name if level else self.project.substitutes.get(name, name)
         package = self.project.name if level else name.partition(".")[0]
         if package == self.project.name:
             module = builtins.__import__(name, globals, locals, fromlist or (), level)

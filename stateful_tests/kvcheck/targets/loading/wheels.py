@@ -16,13 +16,14 @@ from kvcheck.errors import CheckError
 from kvcheck.model.files import cache_directory
 from kvcheck.targets.loading.project import Project
 
-# The allocator is pure Python, so a wheel built for Linux serves on any machine.
+# The code that we run is pure Python, so a wheel built for Linux serves on any machine.
 _ANY_LINUX_WHEEL = (
     "--python-version=3.11",
     "--implementation=cp",
     "--ignore-requires-python",
     *(f"--platform=manylinux_2_{glibc}_x86_64" for glibc in range(17, 45)),
 )
+_STDERR = 2
 _NETWORK_FAILURE = re.compile(r"connection broken|Connection\w*Error|SSLError|timed out", re.I)
 
 
@@ -77,7 +78,9 @@ def _extract(project: Project, wheel: Path, destination: Path) -> None:
                 raise CheckError(
                     f"{wheel.name} is not {project.title}: it has no {project.name} package"
                 )
-            archive.extractall(destination)
+            names = archive.namelist()
+            kept = [name for name in names if name.endswith((".py", ".dist-info/METADATA"))]
+            archive.extractall(destination, kept if project.python_only else names)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise CheckError(f"{wheel.name} is a broken wheel: {error}") from error
 
@@ -101,12 +104,13 @@ def _download(release: str, folder: Path) -> Path:
 
 
 def _run_pip(release: str, folder: Path, platform_options: Sequence[str]) -> str | None:
-    """What pip printed if it failed, else None."""
+    """What pip said if it failed, else None."""
     command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary", ":all:"]
     command += ["--disable-pip-version-check", "--no-input", "--no-color", *platform_options]
     command += ["--dest", str(folder), release]
+    # pip draws its progress bar on stdout, which is for our reports. Its errors are on stderr.
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        command, stdin=subprocess.DEVNULL, stdout=_STDERR, stderr=subprocess.PIPE, errors="replace"
     )
     # Learnt by running it. After `find_spec("pip")` setuptools believes that it is inside pip and
     # can no longer be imported, which some releases need.
@@ -114,7 +118,7 @@ def _run_pip(release: str, folder: Path, platform_options: Sequence[str]) -> str
         raise CheckError(
             f"fetching {release} needs pip: run python -m ensurepip, or name a wheel's path"
         )
-    return None if done.returncode == 0 else done.stdout + done.stderr
+    return None if done.returncode == 0 else done.stderr
 
 
 def _newest_versions(pip_output: str) -> str:

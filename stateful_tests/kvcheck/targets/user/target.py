@@ -76,7 +76,7 @@ class Factory(Target):
         return AllocatorEngine(allocator, _free_pages)
 
     def details(self) -> dict[str, Any]:
-        return {"not_checked": "the cache layer, as a factory builds only an allocator"}
+        return {"not_checked": "the other layers, as a factory builds only an allocator"}
 
     def _call(self, setup: Setup) -> Any:
         geometry = setup.geometry

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from kvcheck.layers.allocator.engine import AllocatorEngine, on_host
-from kvcheck.layers.scheduler.engine import Outside, SchedulerEngine
+from kvcheck.layers.scheduler.engine import SchedulerEngine
+from kvcheck.protocol.scheduler import Outside, Request, Terms
 from kvcheck.sync import kernel_launch
 from kvcheck.targets.loading.clock import Clock
 from kvcheck.targets.loading.stepped_loop import SteppedLoop
@@ -27,7 +28,6 @@ from kvoracle import Geometry
 from kvoracle.scheduler.commands import PauseMode
 from kvoracle.scheduler.groups import FullAttention, Pool, SlidingWindow
 from kvoracle.scheduler.observed import Cached, Ending, Row, Slots, Snapshot
-from kvoracle.scheduler.state import Request
 
 _ITERATION_SECONDS = 0.05
 _LIMITS = {"max_queued_requests", "req_waiting_timeout", "req_running_timeout"}
@@ -35,6 +35,8 @@ _clock = Clock()
 
 
 class SGLangScheduler(SchedulerEngine):
+    terms = Terms(extras=True, empty_answers=True)
+
     def __init__(
         self, modules: Modules, geometry: Geometry, options: Mapping[str, str], undo: ExitStack
     ) -> None:
@@ -133,7 +135,7 @@ class SGLangScheduler(SchedulerEngine):
 
     def _forward(self, batch: Any) -> Any:
         with kernel_launch():
-            tokens = self._outside.forward(list(self._rows_of(batch)))
+            tokens = [token for [token] in self._outside.forward(list(self._rows_of(batch)))]
         return step_result(self._modules, batch, tokens, self._geometry.overlap)
 
     def _rows_of(self, batch: Any) -> Iterator[Row]:

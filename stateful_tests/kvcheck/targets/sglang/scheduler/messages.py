@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from kvcheck.protocol.scheduler import Request
 from kvcheck.targets.sglang.scheduler.modules import Modules
 from kvoracle import Geometry
 from kvoracle.scheduler.commands import Delivery, EndOfSequence, Extra
 from kvoracle.scheduler.observed import Ending, Output
-from kvoracle.scheduler.state import Request
 
 _END_OF_NAME = "/"  # An abort goes by prefix, so that of `a` would end `a1` too.
 _ENDINGS = {"length": Ending.LENGTH, "stop": Ending.STOP}

@@ -5,7 +5,7 @@ in whole pages, of which each pool has `pages` or `swa_pages`, numbered from `En
 
 Commands are given only when they are legal, and run under the sync watch. Readers run outside it,
 and must change nothing. A method that is not abstract may be left out, and is reported as not
-checked.
+checked. The scheduler layer's protocol is in `kvcheck.protocol.scheduler`.
 """
 
 from abc import ABC, abstractmethod
@@ -13,12 +13,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
+from kvcheck.protocol.scheduler import Scheduler
 from kvoracle.properties import AllocLayout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["Allocator", "Cache", "CachedRun", "Engine", "Pools", "Row", "Spec", "whole_pages"]
+__all__ = [
+    "Allocator",
+    "Cache",
+    "CachedRun",
+    "Engine",
+    "Pools",
+    "Row",
+    "Scheduler",
+    "Spec",
+    "whole_pages",
+]
 
 Numbers: TypeAlias = "Iterable[int] | Tensor"  # A tensor is read only once the watch is off.
 
@@ -34,8 +45,8 @@ class Spec:
     window: int  # In tokens. 0 for an allocator, and for the single variant.
     row_count: int  # The most requests at once.
     row_length: int  # The most tokens in one.
-    features: frozenset[str]  # Those of `Engine.features` that are on.
-    options: Mapping[str, str]
+    features: frozenset[str]  # Those of the engine's features that are on.
+    options: Mapping[str, str]  # With the settings that the sequence has drawn.
     place: Callable[[Sequence[int]], "Tensor"]  # To int64 on the device, unseen by the watch.
     device: str = "cuda"  # Emulated where there is no GPU.
 
@@ -229,6 +240,11 @@ class Engine:
     features: ClassVar[Sequence[str]] = ()  # Of its cache: "bigram", "overlap", "streaming".
     allocator_options: ClassVar[Mapping[str, Sequence[str]]] = {}  # Each value is searched.
     cache_options: ClassVar[Mapping[str, Sequence[str]]] = {}
+    scheduler_options: ClassVar[Mapping[str, Sequence[str]]] = {}
+    # Any of "overlap", "priority", "mamba", "speculation" and "transfer".
+    scheduler_features: ClassVar[Sequence[str]] = ()
+    # Half of the sequences leave each out, and the others draw one of its values.
+    scheduler_settings: ClassVar[Mapping[str, Sequence[str]]] = {}
 
     def allocator(self, spec: Spec) -> Allocator | None:
         """A new, empty one. None if there is none of that variant or page size."""
@@ -236,6 +252,10 @@ class Engine:
 
     def cache(self, spec: Spec) -> Cache | None:
         """Likewise."""
+        return None
+
+    def scheduler(self, spec: Spec) -> Scheduler | None:
+        """Likewise. Raise `StartUpRefused` for sizes or settings that the engine refuses."""
         return None
 
     def weight(self, layer: str, spec: Spec) -> float:

@@ -1,0 +1,146 @@
+"""What to implement so that kvcheck can be the clients and the model of an engine's own loop.
+
+The adapter replaces the engine's worker and its sockets, and nothing else. It hands each forward
+step to `Outside` as the worker was sent it, and holds no expectations.
+
+Slots and pages have the engine's own numbers: page p has the slots from p * page_size on, and the
+first page is `Engine.first_page`. Where a table has no slot for a position, give -1.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from kvcheck.errors import StartUpRefused
+from kvoracle.scheduler.commands import Arrival, PauseMode, Sending
+from kvoracle.scheduler.groups import (
+    ChunkedLocal,
+    DraftLayer,
+    FullAttention,
+    Group,
+    Pool,
+    Recurrent,
+    SlidingWindow,
+)
+from kvoracle.scheduler.observed import (
+    Cached,
+    Counts,
+    Drafting,
+    Ending,
+    Load,
+    Output,
+    Row,
+    Snapshot,
+    StateUse,
+    Terms,
+)
+
+__all__ = [
+    "Arrival",
+    "Cached",
+    "ChunkedLocal",
+    "Counts",
+    "DraftLayer",
+    "Drafting",
+    "Ending",
+    "FullAttention",
+    "Group",
+    "Load",
+    "Output",
+    "Outside",
+    "PauseMode",
+    "Pool",
+    "Recurrent",
+    "Request",
+    "Row",
+    "Scheduler",
+    "SlidingWindow",
+    "Snapshot",
+    "StartUpRefused",
+    "StateUse",
+    "Terms",
+]
+
+
+class Request(NamedTuple):
+    name: str
+    prompt: bytes  # A token is 0 to 255.
+    stop_token: int | None
+    options: Sending  # Such as `new`, the most tokens in its answer, and `priority`.
+
+
+class Outside(Protocol):
+    """The device, the model and the clients, as an engine calls them in an iteration.
+
+    None of these raises. After a fault they go on giving answers of the right shape.
+    """
+
+    def forward(self, rows: Sequence[Row]) -> list[list[int]]:
+        """For each row, its accepted drafts and then the next token."""
+
+    def receive(self, output: Output) -> None: ...
+
+    def flushed(self) -> None:
+        """The engine has agreed to a flush."""
+
+    def inspect(self, snapshot: Snapshot) -> None:
+        """Judges the pools now too, as when more steps are in flight than will be at the end."""
+
+    def copy(self, pool: Pool, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """The worker copies those slots. All are read before any is written."""
+
+    def clear(self, pool: Pool, slots: Sequence[int]) -> None:
+        """The worker zeroes them."""
+
+    def draft(self, passes: Sequence[Drafting]) -> list[list[int]]:
+        """With speculation: after `forward`, the drafts for the next step of some of its rows."""
+
+    def load(self, load: Load, steps_in_flight: int) -> None:
+        """With transfer: the worker starts a load, while so many forward steps are unfinished."""
+
+    def landed(self, name: str, stop: int) -> None:
+        """After `Scheduler.land`: the load has ended, with the positions up to `stop`."""
+
+
+class Scheduler(ABC):
+    """A client's command only waits for the next `step` to receive it.
+
+    `step` runs under the sync watch. The readers run outside it, and must change nothing.
+    """
+
+    groups: Sequence[Group]
+    terms = Terms()
+    loop_name = "step"  # The engine's function that holds its loop, for the report.
+
+    @abstractmethod
+    def submit(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def abort(self, name: str | None) -> None:
+        """None for all. If the engine sends nothing back, give the `Output` that ends it."""
+
+    @abstractmethod
+    def step(self, outside: Outside) -> None:
+        """One iteration of the engine's loop."""
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot:
+        """A reader."""
+
+    def cached(self) -> Mapping[Pool, Cached]:
+        """A reader, called at rest. Leave it out if cached pages wait on the free list."""
+        return {}
+
+    def flush(self) -> None:
+        """Ask for all that is cached to be dropped. The engine may decline."""
+        raise NotImplementedError
+
+    def pause(self, mode: PauseMode) -> None:
+        raise NotImplementedError
+
+    def resume(self) -> None:
+        raise NotImplementedError
+
+    def land(self, name: str, arrives: Arrival) -> None:
+        """With transfer: end that request's load, and call `Outside.landed`, in a later step."""
+        raise NotImplementedError
