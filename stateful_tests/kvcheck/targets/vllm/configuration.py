@@ -33,6 +33,7 @@ def vllm_config(
     # A model with no full attention could serve any length from a pool.
     context = given.get("max_model_len", 2 * geometry.pages * geometry.page_size)
     model = _model_config(modules, layers, context, given.get("max_model_len", _AUTO))
+    model.supports_mamba_prefix_caching = given.get("mamba_cache_mode") == "all"
 
     budget = given.get("max_num_batched_tokens", context + geometry.page_size)
     if given.get("enable_chunked_prefill") is False:  # Then it must take any prompt whole.
@@ -90,7 +91,6 @@ def _model_config(modules: Modules, layers: Collection[Layer], context: int, ask
         original_max_model_len=asked,
         is_hybrid=Kind.MAMBA in kinds and len(kinds) > 1,
         has_inner_state=Kind.MAMBA in kinds,
-        supports_mamba_prefix_caching=True,
         attention_chunk_size=chunks[0] if chunks else None,
         enforce_eager=True,
         skip_tokenizer_init=True,

@@ -45,8 +45,7 @@ def checkout(tmp_path):
 
 
 def plant(checkout, name):
-    for old, new in PLANTED[name].edits:
-        checkout.edit(PLANTED[name].file, old, new)
+    checkout.apply(PLANTED[name])
 
 
 def replay(tmp_path, text, *arguments):
@@ -222,5 +221,5 @@ def test_a_search_finds_the_known_faults_unaided(tmp_path):
     ["put-back --seed 2", "keep-one-more-window-page lines-moved --steps 12000 --seed 4"],
 )
 def test_changes_get_the_right_verdict(arguments):
-    lines = output_of("benchmarks/scheduler_changes.py", *arguments.split())
+    lines = output_of("benchmarks/scheduler_changes.py", "sglang", *arguments.split())
     assert {line.split()[0] for line in lines} == {"right"}
