@@ -130,7 +130,7 @@ class VLLMScheduler(SchedulerEngine):
         block_pool.get_new_blocks, block_pool.free_blocks = get_new_blocks, free_blocks
 
     def schedules(self, frame: FrameType) -> bool:
-        """Only a function that the core calls, or one that it calls: all frees end in one helper."""
+        """Only what the core calls, and what that calls, as all frees end in one helper."""
         folder = self._modules.scheduler_folder
         if not frame.f_code.co_filename.startswith(folder):
             return False

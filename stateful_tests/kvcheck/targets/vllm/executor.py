@@ -1,4 +1,4 @@
-"""The executor that `EngineCore` talks to: one worker, whose memory is as large as the trace says."""
+"""The executor that `EngineCore` talks to: one worker, with as much memory as the trace says."""
 
 from collections.abc import Callable, Mapping
 from functools import cache

@@ -52,7 +52,7 @@ class Mamba:
         source = (start - 1) // size if self._mode == "all" else column
         uses = []
         for group, _, _ in self._layout.mamba:
-            table, writes = request.tables[group], []
+            table, writes = request.tables[group], list[tuple[int, int]]()
             for draft in range(drafts + 1):
                 length = stop - drafts + draft
                 writes += ((length, slot) for slot in self._slots(table, column, draft))
