@@ -1,4 +1,4 @@
-"""Runs FreeToken's loop, with no oracle: three requests that share a prefix corrupt its pools.
+"""Runs FreeToken's loop, with no oracle: requests that share a prefix corrupt its pools.
 
 python stateful_tests/direct/freetoken_checkpoint.py freetoken==0.2.1
 """
@@ -19,6 +19,10 @@ def with_a_locked_tombstone(overlap):
     loop.send(1, SYSTEM + [3] * 200, max_tokens=2)  # Its finish frees that prefix's peers.
     loop.finish(1)
     return loop
+
+
+def waits():
+    return ", ".join(sorted({f"{sync.operation} in {sync.function}" for sync in watch.syncs}))
 
 
 with SyncWatch(emulate=True) as watch:
@@ -45,4 +49,15 @@ with SyncWatch(emulate=True) as watch:
 
     watch.syncs.clear()
     loop.finish(0)
-    print("waits:", ", ".join(sorted({f"{s.operation} in {s.function}" for s in watch.syncs})))
+    print("waits:", waits())
+
+    loop = Loop(server)
+    loop.send(0, SYSTEM + [2] * 8000, max_tokens=20)  # Its second chunk frees the prefix's peers.
+    loop.send(1, SYSTEM + [4] * (WINDOW // 2), max_tokens=5)
+    loop.finish(1)
+    print(f"beside chunks: {loop.duplicates()} free twice; idle check: {loop.idle_check()}")
+
+    loop = Loop(server, page_size=4, window=0)
+    watch.syncs.clear()
+    loop.idle_check()
+    print("waits when idle, at page size 4:", waits())

@@ -1,9 +1,9 @@
 """FreeToken's own loop, admission and pool sizing, with a stand-in model and no oracle."""
 
-from types import SimpleNamespace
+from collections import Counter
 
 from kvcheck.targets.freetoken import PROJECT as FREETOKEN
-from kvcheck.targets.freetoken.server import Server, Shape
+from kvcheck.targets.freetoken.server import Server, Settings, Shape
 from kvcheck.targets.loading.release import load_release
 
 WINDOW, PAGES, MOST_RUNNING = 128, 32768, 4
@@ -16,21 +16,12 @@ def load(spec):
 class Loop:
     """To be made and run inside a `SyncWatch`, so that "cuda" exists."""
 
-    def __init__(self, server, overlap=True):
-        window = SimpleNamespace(is_swa=True, sliding_window=WINDOW)
-        settings = SimpleNamespace(
-            model_config=SimpleNamespace(kv_cache_group_specs=lambda: [window]),
-            page_size=1,
-            max_running_req=MOST_RUNNING,
-            swa_num_pages_override=None,
-            swa_full_tokens_ratio=0.2,
-        )
-        sizing = server.release.module("kvcache.hybrid_swa_pool")._swa_paged_num_tokens
-        shape = Shape(1, PAGES, sizing(settings, PAGES + 1) - 1, WINDOW, MOST_RUNNING, 4096)
-        self.scheduler = server.scheduler(shape, "radix")
+    def __init__(self, server, overlap=True, page_size=1, window=WINDOW, pages=PAGES):
+        asked = Shape(page_size, pages, 0, window, MOST_RUNNING, PAGES)
+        self.scheduler = server.start(asked, "radix", Settings(MOST_RUNNING))
         self.scheduler.receive_msg, self.scheduler.send_result = self._receive, self._hear
         self.manager = self.scheduler.cache_manager
-        self.running, self.reused = set(), {}
+        self.running, self.reused, self.answered = set(), {}, Counter()
         self._server, self._overlap, self._inbox, self._last = server, overlap, [], None
 
     def send(self, uid, prompt, max_tokens):
@@ -69,8 +60,10 @@ class Loop:
         for reply in replies:
             if hasattr(reply, "cached_tokens"):
                 self.reused[reply.uid] = reply.cached_tokens
-            elif reply.finished:
-                self.running.discard(reply.uid)
+            elif reply.uid in self.running:  # A client reads nothing past the end.
+                self.answered[reply.uid] += 1
+                if reply.finished:
+                    self.running.discard(reply.uid)
 
 
 def avoid_the_fault(release):

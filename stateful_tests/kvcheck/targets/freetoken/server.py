@@ -22,6 +22,17 @@ class Shape(NamedTuple):
     device: str = "cuda"
 
 
+class Settings(NamedTuple):
+    """A server's, with FreeToken's defaults."""
+
+    max_running_req: int = 4
+    max_extend_tokens: int = 8192
+    swa_eviction_interval: int = 128
+
+
+Model = Callable[[Any], list[int]]  # Samples a token for each request of a batch.
+
+
 class Output(NamedTuple):
     """Of one forward pass."""
 
@@ -47,6 +58,15 @@ def _nothing(*arguments: object) -> None:
     return None
 
 
+def _zeros(batch: Any) -> list[int]:
+    return [0] * len(batch.reqs)
+
+
+def _decode(tokens: list[int]) -> str:
+    """A token is a character, so that a stop string can stand for a stop token."""
+    return "".join(map(chr, tokens))
+
+
 class Server:
     def __init__(self, release: Release) -> None:
         self.release = release
@@ -55,8 +75,29 @@ class Server:
         engine.EngineConfig, engine.Engine = object, lambda config: config.engine
         release.module("distributed").set_tp_info(0, 1)
         self._scheduler = release.module("scheduler.scheduler")
-        for name in ("load_tokenizer", "load_eos_token_ids", "gpu_identity"):
+        self._scheduler.load_tokenizer = lambda path: Stub("tokenizer", decode=_decode)
+        for name in ("load_eos_token_ids", "gpu_identity"):
             setattr(self._scheduler, name, lambda *arguments: frozenset())
+        self.messages = release.module("message")
+
+    def start(self, asked: Shape, cache: str, settings: Settings, model: Model = _zeros) -> Any:
+        """A scheduler with the rows, context and SWA pool that FreeToken's start-up would give it.
+
+        `asked.swa_slots` pins the radix cache's SWA pool, which FreeToken raises to its minimum.
+        With 0 there and a window, FreeToken takes its default share of the full pool.
+        """
+        self.evict_every(settings.swa_eviction_interval)  # The minimum depends on it.
+        context = min(asked.row_length, asked.pages * asked.page_size)
+        shape = asked._replace(
+            swa_slots=self._swa_slots(asked, cache, settings) if asked.window else 0,
+            row_count=settings.max_running_req,
+            row_length=context,
+        )
+        return self.scheduler(shape, cache, model, settings.max_extend_tokens)
+
+    def evict_every(self, interval: int) -> None:
+        """For the whole process: FreeToken reads it from the environment once, on import."""
+        self.release.module("scheduler.cache")._SWA_EVICTION_INTERVAL = interval
 
     def pool(self, shape: Shape) -> Any:
         """With one number for each K and V. A model with no window has no pool to manage."""
@@ -74,7 +115,7 @@ class Server:
         )
 
     def scheduler(
-        self, shape: Shape, cache: str, sample: Callable[[Any], int] = lambda request: 0
+        self, shape: Shape, cache: str, model: Model = _zeros, max_extend_tokens: int = 8192
     ) -> Any:
         """`cache` is "radix" or "naive". Its owner sets `receive_msg` if it runs a loop."""
         groups = (
@@ -82,7 +123,7 @@ class Server:
         )
         config = Stub(
             "settings",
-            engine=self._engine(shape, sample),
+            engine=self._engine(shape, model),
             model_config=Stub(
                 "model_config",
                 kv_cache_group_specs=lambda: groups,
@@ -92,7 +133,7 @@ class Server:
             cache_type="swa_radix" if cache == "radix" and groups else cache,
             page_size=shape.page_size,
             max_running_req=shape.row_count,
-            max_extend_tokens=8192,
+            max_extend_tokens=max_extend_tokens,
             model_path="",
             special_token_ckpt=False,
             decode_log_interval=40,
@@ -104,17 +145,37 @@ class Server:
         scheduler.send_result = _nothing
         return scheduler
 
-    def request(self, uid: int, prompt: list[int], max_tokens: int) -> Any:
+    def request(self, uid: int, prompt: list[int], max_tokens: int, stop: int | None = None) -> Any:
         """The message with which a request arrives."""
-        return self.release.module("message").UserMsg(
-            uid=uid,
-            input_ids=torch.tensor(prompt, dtype=torch.int32),
-            sampling_params=self.release.module("core").SamplingParams(max_tokens=max_tokens),
+        sampling = self.release.module("core").SamplingParams(
+            max_tokens=max_tokens, stop_strs=[] if stop is None else [_decode([stop])]
         )
+        tokens = torch.tensor(prompt, dtype=torch.int32)
+        return self.messages.UserMsg(uid=uid, input_ids=tokens, sampling_params=sampling)
 
-    def _engine(self, shape: Shape, sample: Callable[[Any], int]) -> Stub:
+    def _swa_slots(self, asked: Shape, cache: str, settings: Settings) -> int:
+        group = Stub("KV group", is_swa=True, sliding_window=asked.window)
+        config = Stub(
+            "settings",
+            model_config=Stub(
+                "model_config",
+                kv_cache_group_specs=lambda: [group],
+                swa_attention_group=lambda: group,
+            ),
+            page_size=asked.page_size,
+            max_running_req=settings.max_running_req,
+            max_forward_len=settings.max_extend_tokens,
+            swa_num_pages_override=asked.swa_slots or None,
+            swa_full_tokens_ratio=0.2,
+        )
+        sizing = self.release.module("kvcache.hybrid_swa_pool")
+        if cache == "naive":
+            return int(sizing._naive_swa_num_tokens(config)) - 1
+        return int(sizing._swa_paged_num_tokens(config, asked.pages + 1)) - 1
+
+    def _engine(self, shape: Shape, model: Model) -> Stub:
         def forward_batch(batch: Any, sampling: object) -> Output:
-            tokens = torch.tensor([sample(req) for req in batch.reqs], dtype=torch.int32)
+            tokens = torch.tensor(model(batch), dtype=torch.int32)
             for request in batch.reqs:
                 request.complete_one()
             on_device = tokens.pin_memory().to(shape.device, non_blocking=True)

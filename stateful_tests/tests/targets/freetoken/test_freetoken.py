@@ -51,7 +51,7 @@ def test_the_adapter_needs_only_the_protocol_and_a_way_to_load_the_engine():
         if not name.startswith(("kvcheck.targets.freetoken", "kvcheck.targets.loading."))
     }
     registering = {"kvcheck.targets.adapted", "kvcheck.targets.registration"}
-    assert outside == {"kvcheck.protocol", *registering}
+    assert outside == {"kvcheck.protocol", "kvcheck.sync", *registering}
 
 
 def test_the_stand_in_compares_keys_and_refuses_what_the_helper_would():
@@ -149,6 +149,8 @@ def test_freetokens_own_loop_shows_every_finding():
     assert lines[3].endswith(" 0 of 301 tokens are reused")
     assigning = ", index_put in free_swa" if INSTALLED < ASSIGNS_ON_DEVICE else ""
     assert lines[4] == f"waits: index in free_swa{assigning}"
+    assert "300 free twice; idle check: SWA-slot leak" in lines[5]
+    assert lines[6].endswith(": item in check_integrity")
 
 
 @real
@@ -198,9 +200,11 @@ def test_planted_faults_are_caught(tmp_path):
     arguments = "--variant single --page-size 1 -o cache=radix -o loop=overlap --steps 400 --seed 1"
     done = kvcheck(tmp_path, "run", "faulty_freetoken:Planted", *arguments.split())
     assert done.returncode == 1, done.stderr
-    assert serious(done.report) == {
+    starved = {("scheduler", "single", "stall.waiting")}  # Where locked pages fill the pool first.
+    assert serious(done.report) - starved == {
         ("allocator", "single", "page.leaked"),
         ("cache", "single", "lock.leaked"),
+        ("scheduler", "single", "lock.leaked"),
     }
 
 
@@ -210,7 +214,7 @@ def test_no_configuration_raises_a_false_alarm(tmp_path):
     done = kvcheck(tmp_path, "run", "faulty_freetoken:Mended", *arguments.split())
     assert done.report, done.stderr
     assert not serious(done.report)
-    assert len(done.report["configurations"]) == 10
+    assert len(done.report["configurations"]) == 14
     assert all(configuration["steps"] for configuration in done.report["configurations"])
     assert "transformers" in done.report["target_details"]["stubs"]
 
