@@ -76,6 +76,8 @@ def judge(folder, base, is_fault, seed, steps):
 
     report = plan.carry_out(should_stop=should_stop)
     excuse_old_findings(plan, report)
+    if not report.findings and report.statistics.steps < steps:  # It stopped at an old one.
+        excuse_old_findings(plan, report := plan.carry_out())
     new = [f"{title(f.failure)} ({lines(f)} lines)" for f in report.findings]
     said = report.error or "; ".join(new) or f"{len(report.also_in_base)} old findings"
     return report.exit_status, report.statistics.steps, said

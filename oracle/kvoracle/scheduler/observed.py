@@ -39,6 +39,7 @@ class Row(NamedTuple):
     tables: Slots  # By position, from 0.
     other_stops: tuple[int, ...] = ()  # Where the worker is sent that length more than once.
     is_ending: bool = False  # The engine has decided to abort, refuse or finish the request.
+    is_admitted: bool = False  # Just now, though perhaps not for the first time.
     drafts: int = 0  # So many of its last tokens are guesses, which the step verifies.
     states: tuple[StateUse, ...] = ()  # One for each recurrent group.
 

@@ -169,7 +169,8 @@ class SchedulerOracle(SchedulerState):
             pages.judge_rest(self, snapshot, read_cache())
 
     def _advance(self, request: Request, row: Row) -> None:
-        if request.stage in (Stage.MID_PROMPT, Stage.DECODING) and row.start < request.computed:
+        starts_over = row.is_admitted or row.start < request.computed
+        if request.stage in (Stage.MID_PROMPT, Stage.DECODING) and starts_over:
             self._retract(request)
         stop = row.stop - row.drafts
         self.iteration.rows.append((request.name, row.start, stop, request.stage))

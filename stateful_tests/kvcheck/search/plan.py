@@ -69,9 +69,8 @@ class Plan:
                 recheck = Recheck(worker, collector, costs, self.selection.options)
                 recheck.of_baseline(self.baseline, report)
                 recheck.of_earlier_failures(self.replay_first)
-                loop.run(
-                    self.driver, costs, self.budget, self.seed, lambda: bool(should_stop(report))
-                )
+                budget = replace(self.budget, work=self.budget.work * report.info.default_work)
+                loop.run(self.driver, costs, budget, self.seed, lambda: bool(should_stop(report)))
         except KeyboardInterrupt:
             report.interrupted = True
         except CheckError as error:
@@ -106,7 +105,7 @@ def _describe(
         for c in configurations
     }
     _check_start_up(loaded, configurations, selection)
-    info = TargetInfo(target.engine_name, unchecked, target.adapted_layers)
+    info = TargetInfo(target.engine_name, unchecked, target.adapted_layers, target.default_work)
     costs = {c: target.step_cost(c) for c in configurations}
     return costs, info, target.waste_fails, target.details()
 

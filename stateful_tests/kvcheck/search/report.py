@@ -15,6 +15,7 @@ class TargetInfo(NamedTuple):
     engine: str = ""  # The target's name in a baseline.
     unchecked: dict[Configuration, set[str]] = {}  # The operations that each lacks.  # noqa: RUF012
     adapted_layers: tuple[str, ...] = ()  # Layers whose unchecked operations the adapter lacks.
+    default_work: int = 1
 
 
 @dataclass

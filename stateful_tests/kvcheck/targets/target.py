@@ -21,6 +21,7 @@ class Target(ABC):
     page_sizes: tuple[int, ...] = (1, 2, 3, 4, 16)  # Searched unless others are asked for.
     option_values: Mapping[str, tuple[str, ...]] = {}
     waste_fails = False
+    default_work = 1  # Multiplies the steps of a search that is given no budget.
     torch_pin = SpecifierSet()  # The releases of torch that its users run.
     adapted_layers: tuple[str, ...] = ()  # Where a missing command is the adapter's fault.
     runs_on_host = False  # The same code runs on plain CPU tensors, so it has `build_on_host`.

@@ -1,22 +1,18 @@
 """Clients that crowd small pools, with prompts that share prefixes and repeat earlier answers."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from kvcheck.lockstep.choices import Choices
 from kvcheck.lockstep.generator import Generator, Proposer
-from kvcheck.model.configuration import Configuration
-from kvoracle import Feature, Geometry, Variant
 from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
 from kvoracle.scheduler.groups import Pool
 from kvoracle.scheduler.oracle import QUIET_ITERATIONS, SchedulerOracle
-from kvoracle.scheduler.state import Request
+from kvoracle.scheduler.state import Request, Stage
 from kvoracle.tokens import Tokens, spell, stretches
 
-_SPARE_PAGES = (3, 4, 5, 6, 8, 12)
-_SPARE_SLOTS = (8, 16, 24, 40, 64)
-_SERVED_WINDOWS = (128, 512, 1023, 4096)
 _LONGEST_ANSWER = 32
 _LONGEST_PROMPT = 1 << 14
 _RECENT = 6  # Requests to which a later one may refer.
@@ -24,38 +20,12 @@ _PRIORITIES = (0, 1, 20, 40)  # An engine may preempt only across a wide gap.
 _PROMPT_TOKENS = 4
 
 
-def draw_geometry(configuration: Configuration, choices: Choices) -> Geometry:
-    """The pools hold a few requests, so that decoding runs out of room."""
-    size, sizes = configuration.page_size, configuration.sizes
-    window = swa_pages = 0
-    if configuration.variant is not Variant.SINGLE:
-        whole_pages = choices.between(1, 8) if size == 1 else choices.one_of((0, 1, 1, 2, 3))
-        window = whole_pages * size + choices.one_of((choices.below(size), 0, size - 1)) or size
-        window = sizes.window or (choices.one_of(_SERVED_WINDOWS) if sizes.is_large else window)
-    window_pages = -(-window // size)
-    spare = choices.one_of(_SPARE_PAGES) + choices.one_of(_SPARE_SLOTS) // size
-    tight = window_pages + spare
-    pages = sizes.pages or tight
-    if configuration.variant is Variant.HYBRID:
-        if not sizes.is_large and choices.one_in(2):  # The SWA pool alone is the tight one.
-            pages, swa_pages = sizes.pages or tight * choices.between(2, 3), tight
-        else:
-            least = min(window_pages + 2, pages)
-            barely = least + choices.below(3)  # One request can outgrow it.
-            swa_pages = choices.one_of((pages, choices.between(least, pages), barely))
-        swa_pages = sizes.swa_pages or min(swa_pages, pages)
-    features = configuration.features
-    if not configuration.forces_features:
-        features = tuple(feature for feature in features if choices.one_in(2))
-    if Feature.MAMBA in features and not sizes.pages:  # States take pages too.
-        pages += choices.between(2, 14)
-    flags = {feature.value: True for feature in features}
-    return Geometry(configuration.variant, size, pages, swa_pages, window, **flags)
-
-
 class SchedulerGenerator(Generator):
     def __init__(self, state: SchedulerOracle) -> None:
         self._state = state
+        self._long_in_8: int | None = None  # How many requests are `_long`. Drawn on first use.
+        self._most_open = state.geometry.row_count
+        self._is_prefill_heavy = False  # Long prompts and short answers.
 
     def proposers(self) -> list[Proposer]:
         return [
@@ -95,10 +65,29 @@ class SchedulerGenerator(Generator):
             return c.Abort(stalled.name)
         if state.awaited and not state.iteration.rows and choices.one_in(3):
             return self._land(choices)  # There is little to see while all wait for loads.
+        if not state.unread and (timely := self._timely(choices)):
+            return timely
         burst = [sent.request for sent in state.unread if isinstance(sent, c.Submit)]
         if burst and not self._is_crowded() and choices.below(16) >= self._burst_ends(burst):
             return self._twin(choices, burst[-1]) if choices.below(6) else self._submit(choices)
         return None if self._is_at_rest() else c.Step()
+
+    def _timely(self, choices: Choices) -> Command | None:
+        """Some moments last for one iteration, so that a command at random would miss them."""
+        state, size = self._state, self._state.geometry.page_size
+        stages = [request.stage for request in state.open.values()]
+        if Stage.WAITING in stages or not stages:
+            return None
+        if all(stage is Stage.WAITING for *_, stage in state.iteration.rows) and choices.one_in(6):
+            return c.Flush()  # They have only just been admitted.
+        if self._is_crowded() or not state.attention:
+            return None
+        if Stage.MID_PROMPT in stages and self._is_long(choices) and choices.below(3):
+            return self._rival(choices)
+        at_page_ends = [r for r in state.open.values() if r.computed and not r.computed % size]
+        if size > 1 and len(at_page_ends) > 1 and choices.below(3):
+            return self._filler(choices)  # It takes the pages that they need next.
+        return None
 
     def _burst_ends(self, burst: list[str]) -> int:
         """In 16ths. Requests often come in bursts, and a burst that has begun tends to go on.
@@ -128,6 +117,10 @@ class SchedulerGenerator(Generator):
     def _submit(self, choices: Choices) -> Command | None:
         if self._is_crowded():
             return None
+        if self._is_long(choices):
+            is_running = any(request.computed for request in self._state.open.values())
+            fills = is_running and self._state.attention and choices.one_in(3)
+            return self._filler(choices) if fills else self._long(choices)
         if self._state.open and choices.one_in(4):
             return self._twin(choices, choices.one_of(list(self._state.open)))
         if self._state.open and self._state.attention and choices.one_in(4):
@@ -140,6 +133,44 @@ class SchedulerGenerator(Generator):
             shared = given[: choices.one_of((length, choices.between(0, length)))]
         prompt = shared + bytes([choices.below(_PROMPT_TOKENS)]) * (length - len(shared))
         return self._submission(stretches(prompt), self._options(choices, earlier))
+
+    def _is_long(self, choices: Choices) -> bool:
+        """An engine that has a context never refuses, so it can take many long requests at once."""
+        if not self._state.terms.context:
+            return False
+        if self._long_in_8 is None:
+            self._long_in_8 = choices.one_of((0, 3, 7, 7))
+            self._is_prefill_heavy = (
+                self._long_in_8 > 0 and choices.below(4) >= 3 - 2 * self._state.geometry.priority
+            )
+            # Behind a long queue, no request finds its prefix, nor any of a lower priority running.
+            self._most_open = choices.one_of((self._most_open, 2, 3, 3, 4))
+        return choices.below(8) >= 8 - self._long_in_8
+
+    def _long(self, choices: Choices) -> Command:
+        """Some pages or a good part of the context. Most go on from a prompt that has run."""
+        state = self._state
+        size, context, earlier, shared = state.geometry.page_size, state.terms.context, None, b""
+        if self._is_prefill_heavy and not state.open and choices.below(4):
+            length = min(choices.between(context // 2, context), _LONGEST_PROMPT)
+            return self._submission(self._unshared(max(1, length)), self._options(choices))
+        if state.requests and choices.below(4):
+            earlier = self._earlier(choices)
+            given = earlier.prompt if isinstance(earlier.options, c.Submit) else b""
+            whole_pages = choices.between(0, len(given) // size) * size
+            cut = choices.one_of((len(given), whole_pages, choices.between(0, len(given))))
+            shared = given[:cut]
+        most = choices.one_of((context, context // 2, 4 * size))
+        more = choices.between(1, max(1, min(most, _LONGEST_PROMPT)))
+        if shared:
+            more = choices.one_of((1, 0, 2, size, size + 1, more))
+        elif choices.one_in(4):
+            more = max(1, min(context - choices.between(1, size + 1), _LONGEST_PROMPT))
+        prompt = shared + bytes([choices.below(_PROMPT_TOKENS)]) * more
+        options = self._options(choices, earlier)
+        if not self._is_prefill_heavy and choices.one_in(3):
+            options["new"] = choices.between(size, 2 * size + 2)
+        return self._submission(stretches(prompt), options)
 
     def _twin(self, choices: Choices, name: str) -> Command:
         """As large as an open one, with other tokens, so that both need pages at the same step."""
@@ -162,6 +193,33 @@ class SchedulerGenerator(Generator):
             {"new": 1, "stop": 0} if choices.below(3) else {}
         )
         return self._submission(self._unshared(length), options)
+
+    def _rival(self, choices: Choices) -> Command:
+        """Its prompt ends as it and the chunks of another have filled the pool between them.
+
+        Both then need a page in the same step, so the engine has to choose a victim in mid-pass.
+        """
+        state, options = self._state, self._options(choices)
+        pool, size = state.attention[0].pool, state.attention[0].page_tokens
+        length = choices.between(1, 2 * size)
+        for name, start, stop, _ in state.iteration.rows[:1]:
+            chunk, prompt = stop - start, len(state.requests[name].prompt)
+            for steps, end in enumerate(range(stop + 2 * chunk, prompt + chunk, chunk), 1):
+                room = state.tokens_in(pool, pool.pages) - -(-min(end, prompt) // size) * size
+                if 0 < room <= steps * chunk:
+                    decoded = steps - -(-room // chunk)
+                    length = max(1, room - decoded)
+                    options |= {
+                        "new": max(options["new"], decoded + choices.between(2, 3)),
+                        "stop": 0,
+                    }
+                    break
+        if state.geometry.priority and choices.below(6):
+            options["priority"] = self._above_all()
+        return self._submission(self._unshared(min(length, _LONGEST_PROMPT)), options)
+
+    def _above_all(self) -> int:
+        return 1 + max(request.options.priority for request in self._state.open.values())
 
     def _submission(self, prompt: tuple[Tokens, ...], options: dict[str, Any]) -> Command:
         if context := self._state.terms.context:
@@ -196,11 +254,13 @@ class SchedulerGenerator(Generator):
         return c.Follow(self._new_name(), earlier.name, prompt, **options)
 
     def _is_crowded(self) -> bool:
-        return self._state.is_paused or len(self._state.open) >= self._state.geometry.row_count
+        return self._state.is_paused or len(self._state.open) >= self._most_open
 
     def _earlier(self, choices: Choices) -> Request:
-        latest = reversed(self._state.requests.values())
-        return choices.one_of([request for request, _ in zip(latest, range(_RECENT), strict=False)])
+        latest = list(islice(reversed(self._state.requests.values()), 2 * _RECENT))
+        if self._is_long(choices):  # Then few are admitted at once, and most have not run yet.
+            latest = [request for request in latest if request.furthest] or latest
+        return choices.one_of(latest[:_RECENT])
 
     def _prompt_length(self, choices: Choices) -> int:
         """Mostly short, so that many run at once. Often just short of a page's end."""
@@ -223,7 +283,7 @@ class SchedulerGenerator(Generator):
     def _options(self, choices: Choices, earlier: Request | None = None) -> dict[str, Any]:
         """`earlier` is the request with which it shares a prefix."""
         geometry, terms, kind = self._state.geometry, self._state.terms, choices.below(16)
-        if kind < 4:
+        if kind < (14 if self._is_prefill_heavy else 4):
             new = choices.between(1, 3)
         elif kind < 9:
             new = choices.between(2, 8)
@@ -240,6 +300,8 @@ class SchedulerGenerator(Generator):
             options["extra"] = choices.one_of((c.Extra.LOGPROBS, c.Extra.HIDDEN_STATES))
         if geometry.priority:
             options["priority"] = choices.one_of(_PRIORITIES)
+            if self._state.open and self._is_long(choices) and choices.below(3):  # Urgent.
+                options["priority"] = self._above_all()
         if terms.salts:
             usual = earlier.options.salt if earlier else 0
             options["salt"] = choices.below(3) if choices.one_in(6) else usual

@@ -26,6 +26,11 @@ class PageHistory:
         self._geometry, self._schedules = geometry, schedules
         self._last: dict[tuple[str, int], tuple[str, SourceLine]] = {}  # By pool and page.
         self._taken: list[tuple[Tensor, SourceLine]] = []  # Not read yet, as that would be a wait.
+        self._is_frozen = False
+
+    def freeze(self) -> None:
+        """At a fault. What the engine does in the rest of its iteration did not lead to it."""
+        self._is_frozen = True
 
     def watch(self, allocator: Any) -> None:
         self._allocator = allocator
@@ -36,11 +41,12 @@ class PageHistory:
     def freed(self, side: Side, slots: list[int]) -> None:
         """Call it before the free, and outside the sync watch."""
         self.catch_up()
-        self._note("freed", self._caller(), np.array(slots, np.int64), side)
+        if not self._is_frozen:
+            self._note("freed", self._caller(), np.array(slots, np.int64), side)
 
     def note(self, verb: str, pool: Pool, pages: Iterable[int]) -> None:
         event = verb, self._caller()
-        for page in pages:
+        for page in () if self._is_frozen else pages:
             self._last[pool.label, page] = event
 
     def catch_up(self) -> None:
@@ -65,7 +71,7 @@ class PageHistory:
 
     def _taking(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def take(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(slots := method(*args, **kwargs), Tensor):
+            if isinstance(slots := method(*args, **kwargs), Tensor) and not self._is_frozen:
                 self._taken.append((slots, self._caller()))
             return slots
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from kvcheck.layers.cache.layer import TOKENS
 from kvcheck.layers.scheduler import hard_cases, simplify
 from kvcheck.layers.scheduler.adapted import AdaptedScheduler
-from kvcheck.layers.scheduler.generator import SchedulerGenerator, draw_geometry
+from kvcheck.layers.scheduler.generator import SchedulerGenerator
 from kvcheck.layers.scheduler.lockstep import SchedulerLockstep
 from kvcheck.layers.scheduler.machine import SchedulerMachine
+from kvcheck.layers.scheduler.pools import draw_geometry
 from kvcheck.lockstep.layer import FailureRules, Layer
 from kvcheck.model.failure import CodePath, Exclusion, Failure, Situation, Symptom, names_lines
 from kvcheck.model.syntax import Syntax

@@ -104,7 +104,8 @@ class SchedulerLockstep(Lockstep):
             engine.flush() if isinstance(command, c.Flush) else engine.resume()
 
     def _iterate(self) -> Iterator[Violation]:
-        engine, oracle, outside = self.engine, self.oracle, Judged(self.oracle)
+        engine, oracle = self.engine, self.oracle
+        outside = Judged(oracle, self._history.freeze)
         oracle.begin()
         try:
             self.monitor.call(engine.loop_name, engine.step, outside)

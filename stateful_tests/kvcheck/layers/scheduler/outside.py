@@ -13,8 +13,8 @@ R = TypeVar("R")
 class Judged:
     """Keeps what the oracle finds, since an exception would run through the engine's own code."""
 
-    def __init__(self, oracle: SchedulerOracle) -> None:
-        self._oracle = oracle
+    def __init__(self, oracle: SchedulerOracle, on_fault: Callable[[], None]) -> None:
+        self._oracle, self._on_fault = oracle, on_fault
         self.survived: list[Violation] = []
         self.fault: Violation | None = None
 
@@ -56,4 +56,5 @@ class Judged:
                 return function(*arguments)
             except Violation as violation:
                 self.fault = violation
+                self._on_fault()
         return None

@@ -20,6 +20,7 @@ class RequestState:
     drafts: list[int] = field(default_factory=list)
     sampled: int = 1  # Tokens, in its latest step.
     state_column: int | None = None  # Of its Mamba state, once it has run.
+    has_run: bool = False
     is_preempted: bool = False
 
 

@@ -31,7 +31,9 @@ def vllm_config(
 ) -> Any:
     configs, given = modules.config, settings.parsed(options)
     # A model with no full attention could serve any length from a pool.
-    context = given.get("max_model_len", 2 * geometry.pages * geometry.page_size)
+    context = given.get(
+        "max_model_len", 2 * settings.block_count(geometry, options) * geometry.page_size
+    )
     model = _model_config(modules, layers, context, given.get("max_model_len", _AUTO))
     model.supports_mamba_prefix_caching = given.get("mamba_cache_mode") == "all"
 

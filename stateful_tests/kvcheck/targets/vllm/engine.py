@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from kvcheck.errors import StartUpRefused, one_line
 from kvcheck.layers.scheduler.engine import NotePages, SchedulerEngine
 from kvcheck.protocol import scheduler as p
-from kvcheck.targets.vllm import model
+from kvcheck.targets.vllm import model, settings
 from kvcheck.targets.vllm.books import Books
 from kvcheck.targets.vllm.configuration import vllm_config
 from kvcheck.targets.vllm.connector import REMOTE_TOKENS
@@ -62,7 +62,8 @@ class VLLMScheduler(SchedulerEngine):
             )
             raise StartUpRefused(f"{_REFUSES}: {cause}") from error
         checkpoints = options.get("mamba_checkpoints") == "true"
-        self._executor = Executor(modules, config, geometry, layers, checkpoints)
+        block_count = settings.block_count(geometry, options)
+        self._executor = Executor(modules, config, layers, block_count, checkpoints)
         self.core = modules.core.EngineCore(config, lambda config: self._executor, False)
 
     def submit(self, request: p.Request) -> None:

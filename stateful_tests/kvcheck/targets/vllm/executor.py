@@ -10,7 +10,6 @@ from kvcheck.targets.vllm.connector import WorkerHalf
 from kvcheck.targets.vllm.layout import Layout
 from kvcheck.targets.vllm.modules import Modules, construct
 from kvcheck.targets.vllm.runner import Runner
-from kvoracle import Geometry
 
 
 class _Future:
@@ -27,11 +26,11 @@ class Executor:
         self,
         modules: Modules,
         config: Any,
-        geometry: Geometry,
         layers: Mapping[str, model.Layer],
+        block_count: int,
         checkpoints: bool,
     ) -> None:
-        self._modules, self.vllm_config, self._geometry = modules, config, geometry
+        self._modules, self.vllm_config, self._block_count = modules, config, block_count
         self._layers, self._checkpoints = layers, checkpoints
         self.max_concurrent_batches = 2 if config.scheduler_config.async_scheduling else 1
         self.steps_in_flight = 0
@@ -56,11 +55,11 @@ class Executor:
         return [["LBNHC"]]
 
     def determine_available_memory(self) -> list[int]:
-        """For the pages of both pools, and the null block."""
-        geometry = self._geometry
-        sizes = [model.page_bytes(layer, geometry.page_size) for layer in self._layers.values()]
-        is_one_group = self.vllm_config.scheduler_config.disable_hybrid_kv_cache_manager
-        return [(geometry.pages + geometry.swa_pages + 1) * (sum if is_one_group else max)(sizes)]
+        config = self.vllm_config
+        block_size, layers = config.cache_config.block_size, self._layers.values()
+        sizes = [model.page_bytes(layer, block_size) for layer in layers]
+        is_one_group = config.scheduler_config.disable_hybrid_kv_cache_manager
+        return [self._block_count * (sum(sizes) if is_one_group else max(sizes))]
 
     def initialize_from_config(self, plans: list[Any]) -> None:
         self.layout = Layout(plans[0], self._layers, self.vllm_config.speculative_config)

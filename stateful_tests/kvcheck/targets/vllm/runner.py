@@ -45,6 +45,7 @@ class Runner:
             # A step samples only if it reaches the last known token.
             sampled[row.request] = tokens if row.stop - row.drafts >= len(request.tokens) else []
             request.tokens += sampled[row.request]
+            request.has_run = True
             request.sampled = len(sampled[row.request]) or 1
         if self.mamba:
             self.mamba.after(outside, requests)
@@ -88,6 +89,7 @@ class Runner:
             tuple([table[start:stop] for table in tables]),
             tables,
             tuple(other_stops),
+            is_admitted=not request.has_run,
             drafts=len(drafts),
             states=states,
         )

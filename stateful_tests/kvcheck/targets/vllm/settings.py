@@ -11,10 +11,16 @@ from kvcheck.errors import CheckError
 from kvcheck.model.configuration import DrawnSetting
 from kvcheck.targets.vllm import model
 from kvcheck.targets.vllm.modules import Modules, field_names
-from kvoracle import Feature
+from kvoracle import Feature, Geometry
 
 _ON, _OFF = ("true",), ("false",)
 _MOST_DRAFTS = 4
+_COUNTS = (
+    "max_model_len",
+    "max_num_batched_tokens",
+    "num_gpu_blocks_override",
+    "num_speculative_tokens",
+)
 _CONFIGS = "SchedulerConfig", "CacheConfig", "SpeculativeConfig", "KVTransferConfig"
 
 # Those that are no field of one of vLLM's configurations, with the values that each may have.
@@ -35,15 +41,17 @@ def _spelled(*numbers: int) -> tuple[str, ...]:
 
 def drawn(block: int, is_hybrid: bool) -> list[DrawnSetting]:
     """Start-up must accept each first value."""
-    overlap, mamba = Feature.OVERLAP, Feature.MAMBA
+    overlap, priority, mamba = Feature.OVERLAP, Feature.PRIORITY, Feature.MAMBA
     speculation, transfer = Feature.SPECULATION, Feature.TRANSFER
-    budgets = 2 * block, block, block + 1, max(2, block - 1), 3 * block + 1, 5 * block, 8, 4
-    contexts = 4 * block, 3 * block + 1, 6 * block - 1, 8 * block
+    budgets = 2 * block, block, block + 1, max(2, block - 1), 3 * block + 1, 4 * block, 5 * block, 8
+    contexts = 4 * block, 3 * block + 1, 3 * block + 2, 4 * block + 2, 6 * block - 1, 8 * block
     settings = [
         DrawnSetting("max_num_batched_tokens", _spelled(*budgets), sequences=5, out_of=6),
+        # With few blocks, requests are preempted within a few steps.
+        DrawnSetting("num_gpu_blocks_override", _spelled(16, 7, 8, 9, 10, 12, 14, 20), 2),
         DrawnSetting("max_model_len", _spelled(*contexts), 4),
         DrawnSetting("max_num_seqs", ("2", "1", "3", "4"), 5),
-        DrawnSetting("long_prefill_token_threshold", _spelled(2 * block, block, block + 1), 3),
+        DrawnSetting("long_prefill_token_threshold", _spelled(2 * block, block, block + 1), 2),
         DrawnSetting("long_prefill_token_threshold_adaptive", _ON, 10),
         DrawnSetting("scheduler_reserve_full_isl", _OFF, 2),
         DrawnSetting("enable_prefix_caching", _OFF, 8),
@@ -53,6 +61,11 @@ def drawn(block: int, is_hybrid: bool) -> list[DrawnSetting]:
         DrawnSetting("prefill_schedule_interval", ("2", "3"), 12),
         DrawnSetting("prefix_cache_retention_interval", ("none", "0"), 2),
         DrawnSetting("aborts", ("mid-step",), 2),
+        # An urgent request gets in beside a long prompt only if that leaves it some budget.
+        DrawnSetting("max_num_batched_tokens", _spelled(6 * block, 8 * block), 5, 4, priority),
+        DrawnSetting(
+            "long_prefill_token_threshold", _spelled(3 * block, 2 * block + 1), 5, 4, priority
+        ),
         DrawnSetting("async_scheduling_depth", ("3",), 3, feature=overlap),
         DrawnSetting("mamba_layers", model.MAMBA_LAYERS, 4, feature=mamba),
         DrawnSetting("mamba_cache_mode", ("all",), 4, feature=mamba),
@@ -93,10 +106,14 @@ def spelling(name: str, text: str) -> str:
     text = {"yes": "true", "no": "false"}.get(text.lower(), text.lower())
     if name in OURS and text not in OURS[name]:
         raise CheckError(f"option {name} must be one of {', '.join(OURS[name])}, not {text!r}")
-    is_count = name in ("max_model_len", "max_num_batched_tokens", "num_speculative_tokens")
-    if is_count and not (text.isdecimal() and int(text) > 0):
+    if name in _COUNTS and not (text.isdecimal() and int(text) > 0):
         raise CheckError(f"option {name} must be a whole number above 0, not {text!r}")
     return text
+
+
+def block_count(geometry: Geometry, options: Mapping[str, str]) -> int:
+    """The pages of both of the trace's pools, and the null block."""
+    return int(options.get("num_gpu_blocks_override", geometry.pages + geometry.swa_pages + 1))
 
 
 def parsed(options: Mapping[str, str]) -> dict[str, Any]:
