@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 
 class Pool(NamedTuple):
-    """Its pages count from 1, as page 0 is padding. Page p has the slots from p * page_size on."""
+    """Page p has the slots from p * page_size on. To the oracle, page 0 is padding."""
 
     label: str
     pages: int

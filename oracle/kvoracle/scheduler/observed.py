@@ -92,7 +92,7 @@ class Snapshot(NamedTuple):
     """After an iteration."""
 
     free: Mapping[Pool, Sequence[int]]  # Each free list, with its duplicates.
-    running: Mapping[str, Slots]  # The tables of the requests that hold KV and are to go on.
+    running: Mapping[str, Slots]  # The tables of those that hold KV, until their last result.
     steps_in_flight: int = 0  # Launched, with results that the engine has not yet taken.
     counts: Mapping[Pool, Counts] = {}
     has_work: bool = False  # Besides such steps, as when the worker has yet to hear of an end.

@@ -35,7 +35,7 @@ class SchedulerGenerator(Generator):
             Proposer(c.Abort, 4, self._abort),
             Proposer(c.AbortAll, 1, lambda choices: c.AbortAll() if choices.one_in(3) else None),
             Proposer(c.Flush, 1, lambda choices: c.Flush()),
-            Proposer(c.Pause, 2, lambda choices: c.Pause(choices.one_of(_PAUSE_MODES))),
+            Proposer(c.Pause, 2, self._pause),
             Proposer(c.Resume, 16, lambda choices: c.Resume(), optional=False),
             Proposer(c.Land, 12, self._land),
         ]
@@ -102,12 +102,21 @@ class SchedulerGenerator(Generator):
     def _abort(self, choices: Choices) -> Command | None:
         """It picks a stage first, as the short-lived ones matter most."""
         state = self._state
+        if self._lets_it_run(choices):
+            return None
         if state.requests and choices.one_in(10):
             return c.Abort(self._earlier(choices).name)
         if not (stages := list(dict.fromkeys(r.stage for r in state.open.values()))):
             return None
         stage = choices.one_of(stages)
         return c.Abort(choices.one_of([n for n, r in state.open.items() if r.stage is stage]))
+
+    def _pause(self, choices: Choices) -> Command | None:
+        return None if self._lets_it_run(choices) else c.Pause(choices.one_of(_PAUSE_MODES))
+
+    def _lets_it_run(self, choices: Choices) -> bool:
+        """Long prompts would seldom get to their ends if they were interrupted as often."""
+        return self._is_prefill_heavy and choices.below(3) > 0
 
     def _land(self, choices: Choices) -> Command | None:
         if not (awaited := self._state.awaited):
@@ -254,7 +263,11 @@ class SchedulerGenerator(Generator):
         return c.Follow(self._new_name(), earlier.name, prompt, **options)
 
     def _is_crowded(self) -> bool:
-        return self._state.is_paused or len(self._state.open) >= self._most_open
+        state = self._state
+        # A victim finds its own pages again only if no newcomer has taken them.
+        if self._is_prefill_heavy and any(r.stage is Stage.RETRACTED for r in state.open.values()):
+            return True
+        return state.is_paused or len(state.open) >= self._most_open
 
     def _earlier(self, choices: Choices) -> Request:
         latest = list(islice(reversed(self._state.requests.values()), 2 * _RECENT))

@@ -9,7 +9,7 @@ from kvcheck.layers.scheduler import hard_cases
 from kvcheck.layers.scheduler.engine import SchedulerEngine
 from kvcheck.layers.scheduler.history import PageHistory
 from kvcheck.layers.scheduler.outside import Judged
-from kvcheck.layers.scheduler.view import describe_iteration, scheduler_view
+from kvcheck.layers.scheduler.view import describe_iteration, describe_sizes, scheduler_view
 from kvcheck.lockstep.step import Lockstep
 from kvcheck.lockstep.view import StateView
 from kvcheck.model.failure import Situation
@@ -34,6 +34,7 @@ class SchedulerLockstep(Lockstep):
         engine, geometry = self.engine, self.setup.geometry
         self.oracle = SchedulerOracle(geometry, engine.groups, engine.terms)
         self._happenings: list[str] = []  # One for each step.
+        self._has_raised = False
         self._history, self._spy = PageHistory(geometry, engine.schedules), None
         if engine.allocator is not None:
             self._history.watch(engine.allocator.allocator)
@@ -69,7 +70,8 @@ class SchedulerLockstep(Lockstep):
         return scheduler_view(self.oracle, _read(engine.snapshot), _read(engine.cached), below)
 
     def calls(self) -> tuple[str, ...]:
-        return tuple(self._happenings)
+        first = filter(None, (describe_sizes(self.oracle), *self._happenings[:1]))
+        return "; ".join(first), *self._happenings[1:]
 
     def _has_worked(self, command: Command) -> bool:
         """A request counts once it has been served, which `_note_outcome` sees."""
@@ -86,7 +88,7 @@ class SchedulerLockstep(Lockstep):
         except Violation as violation:
             raise self._history.explain(violation) from violation.__cause__
         finally:
-            self._happenings[-1] = describe_iteration(self.oracle)
+            self._happenings[-1] = describe_iteration(self.oracle, self._has_raised)
         self._note_outcome()
 
     def _send(self, command: Command) -> None:
@@ -110,6 +112,7 @@ class SchedulerLockstep(Lockstep):
         try:
             self.monitor.call(engine.loop_name, engine.step, outside)
         except properties.CrashException as crash:
+            self._has_raised = True
             if outside.fault is None:  # Otherwise the crash only follows from that.
                 outside.fault = self._behind(crash)
         finally:

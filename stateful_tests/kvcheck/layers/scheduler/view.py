@@ -15,7 +15,16 @@ _VERBS = {Stage.WAITING: "admit", Stage.RETRACTED: "readmit", Stage.MID_PROMPT: 
 _VERBS |= {Stage.LOADING: "admit", Stage.LOADED: "admit"}
 
 
-def describe_iteration(state: SchedulerState) -> str:
+def describe_sizes(state: SchedulerState) -> str:
+    """Those that the engine has chosen for itself, and so are not in the trace's header."""
+    asked = [pages for pages in (state.geometry.pages, state.geometry.swa_pages) if pages]
+    parts = [f"{pool.pages} {pool.label} pages" for pool in state.pools]
+    parts = [] if [pool.pages for pool in state.pools] == asked else parts
+    parts += [f"a context of {state.terms.context}"] if state.terms.context else []
+    return f"the engine has {', '.join(parts)}" if parts else ""
+
+
+def describe_iteration(state: SchedulerState, has_raised: bool) -> str:
     """Such as "retract b; admit c[4:9]; decode a; a finished"."""
     iteration = state.iteration
     parts = ["flushed"] if iteration.has_flushed else []
@@ -32,6 +41,7 @@ def describe_iteration(state: SchedulerState) -> str:
         by_verb["lose" if state.requests[name].load_has_failed else "land"].append(name)
     parts += [f"{verb} {' '.join(rows)}" for verb, rows in by_verb.items()]
     parts += [f"{name} {ending}" for name, ending in iteration.ended]
+    parts += ["it raises"] if has_raised else []
     return "; ".join(parts) or ("paused" if state.is_paused else "idle")
 
 

@@ -59,7 +59,7 @@ def drawn(block: int, is_hybrid: bool) -> list[DrawnSetting]:
         DrawnSetting("watermark", ("0.1",), 10),
         DrawnSetting("cache_aware_admission_window", ("4",), 5),
         DrawnSetting("prefill_schedule_interval", ("2", "3"), 12),
-        DrawnSetting("prefix_cache_retention_interval", ("none", "0"), 2),
+        DrawnSetting("prefix_cache_retention_interval", ("none", "none", "none", "0"), 3, 2),
         DrawnSetting("aborts", ("mid-step",), 2),
         # An urgent request gets in beside a long prompt only if that leaves it some budget.
         DrawnSetting("max_num_batched_tokens", _spelled(6 * block, 8 * block), 5, 4, priority),
@@ -69,7 +69,7 @@ def drawn(block: int, is_hybrid: bool) -> list[DrawnSetting]:
         DrawnSetting("async_scheduling_depth", ("3",), 3, feature=overlap),
         DrawnSetting("mamba_layers", model.MAMBA_LAYERS, 4, feature=mamba),
         DrawnSetting("mamba_cache_mode", ("all",), 4, feature=mamba),
-        DrawnSetting("mamba_checkpoints", _ON, 3, feature=mamba),
+        DrawnSetting("mamba_checkpoints", _ON, 2, feature=mamba),
         DrawnSetting("enable_mamba_shared_prefix_checkpoint", _ON, 3, feature=mamba),
         DrawnSetting("method", ("eagle",), 2, feature=speculation),
         DrawnSetting("kv_load_failure_policy", ("recompute", "fail"), 4, 3, transfer),

@@ -20,7 +20,7 @@ _FEATURES = Feature.OVERLAP, Feature.PRIORITY, Feature.MAMBA, Feature.SPECULATIO
 class VLLM(Target):
     layers = ("scheduler",)
     page_sizes = (2, 4, 16)
-    default_work = 5  # Its steps are quick, and its features have many combinations.
+    default_work = 8  # Its steps are quick, and its features have many combinations.
 
     def __init__(self, name: str, device: str) -> None:
         super().__init__(name, device)

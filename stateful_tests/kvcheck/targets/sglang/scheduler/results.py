@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvcheck.sync.observer import unheard
+from kvcheck.sync import unheard
 from kvcheck.targets.sglang.scheduler.modules import Modules
 
 _READS = ("tolist", "cpu", "to")
