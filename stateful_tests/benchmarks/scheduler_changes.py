@@ -29,7 +29,7 @@ from kvcheck.settings.planning import plan_of
 
 MOVED = "lines-moved"
 # The causes of what the unchanged releases have.
-OLD_CAUSES = "tight for it", "freed in _preempt_request"
+OLD_CAUSES = "tight for it", "end of the context", "freed in _preempt_request"
 
 
 class Engine(NamedTuple):

@@ -20,6 +20,7 @@ from kvoracle.subjects import Subject
 PATIENCE = 16  # Idle iterations. An engine may hold requests back for a few, to batch them.
 LATE_ROWS = 4  # Steps that were planned, or were in flight, when the engine could first know.
 _HOLDING = Stage.LOADED, Stage.MID_PROMPT, Stage.DECODING
+_LAST_PAGES = 3
 _REPEATS = 4  # Times that all open requests may be computed again before one gets further.
 
 
@@ -52,9 +53,16 @@ def likely_head(state: SchedulerState) -> Request:
     )
 
 
+def _fit(state: SchedulerState, request: Request) -> str:
+    """A context is a promise of room, and only its last pages test how exact that is."""
+    if context := state.terms.context:
+        is_near = request.longest > context - _LAST_PAGES * state.geometry.page_size
+        return "near the end of the context" if is_near else "well within the context"
+    pool = state.tight_pool(request)
+    return f"with the {pool.label} pool tight for it" if pool else "with room in every pool"
+
+
 def _described(state: SchedulerState, request: Request) -> Subject:
     """With what tells one stall from another."""
-    pool = state.tight_pool(request)
-    fit = f"with the {pool.label} pool tight for it" if pool else "with room in every pool"
-    cause = f"{'aborted' if request.is_aborted else request.stage}, {fit}"
+    cause = f"{'aborted' if request.is_aborted else request.stage}, {_fit(state, request)}"
     return replace(subjects.request(request.name), text=f"{request.name}, {cause}", cause=cause)

@@ -61,7 +61,7 @@ class PageHistory:
         for subject, due, actual in violation.differences:
             if subject.page is not None and subject.pool:
                 cause = subject.cause or f"{subject.pool} pool"
-                if last := self._last.get((subject.pool, subject.page)):
+                if subject.page and (last := self._last.get((subject.pool, subject.page))):
                     verb, line = last
                     actual += f" (last {verb} at {line})"
                     cause += f", {verb} in {line.function}"
