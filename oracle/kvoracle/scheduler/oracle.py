@@ -103,7 +103,8 @@ class SchedulerOracle(SchedulerState):
         request = self._named_by_engine(load.request)
         self.iteration.loads.append(load)
         loads.start(self, request, load, steps_in_flight)
-        self.loads[load.request], self.is_flushed = load, False
+        self.loads[load.request] = request.load = load
+        self.is_flushed = False
         self.awaited.append(load.request)
         request.stage = Stage.LOADING if request.ending is None else request.stage
 

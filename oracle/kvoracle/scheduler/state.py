@@ -47,6 +47,7 @@ class Request:
     may_start_over: bool = False  # After an abort: whether it may have been retracted since.
     late_rows: int = 0  # Since its abort, or since its end.
     state_pages: list[tuple[Pool, int]] = field(default_factory=list)  # Of its latest state.
+    load: Load | None = None  # Its latest.
     load_has_failed: bool = False
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ from kvoracle.tokens import describe
 
 
 class Owner(NamedTuple):
-    kind: str  # "row" (a run too), "cache" or "copy".
+    kind: str  # "row" (a run too), "cache", "copy", or "engine" for no one in particular.
     key: str | bytes  # A name, or a cached prefix.
     start: int = 0
     stop: int = 0
@@ -29,6 +29,8 @@ class Owner(NamedTuple):
             return f"cached {describe(self.key)}"
         if self.kind == "cache":  # With no key, where the layer does not read those.
             return "cached"
+        if self.kind == "engine":
+            return "held"
         return (
             f"copy {self.key}" if self.kind == "copy" else f"{self.key}[{self.start}:{self.stop}]"
         )
@@ -41,7 +43,7 @@ class PageUse(NamedTuple):
 
 
 class PoolUse(NamedTuple):
-    label: str  # As in a violation: "full" or "SWA".
+    label: str  # As in a violation, such as "full" or "SWA".
     page_count: int
     free_list_length: int
     pages: dict[int, PageUse]  # All but those that are simply free.

@@ -1,6 +1,7 @@
 """Clients that crowd small pools, with prompts that share prefixes and repeat earlier answers."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -87,7 +88,20 @@ class SchedulerGenerator(Generator):
         at_page_ends = [r for r in state.open.values() if r.computed and not r.computed % size]
         if size > 1 and len(at_page_ends) > 1 and choices.below(3):
             return self._filler(choices)  # It takes the pages that they need next.
+        if not state.terms.context and set(stages) == {Stage.DECODING} and choices.one_in(4):
+            return self._latecomer(choices)
         return None
+
+    def _latecomer(self, choices: Choices) -> Command:
+        """It just fits beside those that are still growing, or else only in their place."""
+        command = self._filler(choices)
+        if not self._state.geometry.priority or choices.one_in(4):
+            return command
+        [(token, length)], pool = command.prompt, choices.one_of(self._state.pools)
+        if choices.one_in(2):
+            length = max(1, self._longest(pool) - choices.below(2 * pool.page_size + 8))
+        prompt = (Tokens(token, min(length, _LONGEST_PROMPT)),)
+        return replace(command, prompt=prompt, priority=self._above_all() + _PRIORITIES[2])
 
     def _burst_ends(self, burst: list[str]) -> int:
         """In 16ths. Requests often come in bursts, and a burst that has begun tends to go on.
@@ -187,7 +201,7 @@ class SchedulerGenerator(Generator):
         options: dict[str, Any] = self._options(choices) | {"new": other.options.new, "stop": 0}
         return self._submission(self._unshared(len(other.prompt)), options)
 
-    def _filler(self, choices: Choices) -> Command:
+    def _filler(self, choices: Choices) -> c.Submit:
         """About as large as the room that is left in one pool, with or without evicting."""
         state = self._state
         group = choices.one_of(state.attention)
@@ -230,7 +244,7 @@ class SchedulerGenerator(Generator):
     def _above_all(self) -> int:
         return 1 + max(request.options.priority for request in self._state.open.values())
 
-    def _submission(self, prompt: tuple[Tokens, ...], options: dict[str, Any]) -> Command:
+    def _submission(self, prompt: tuple[Tokens, ...], options: dict[str, Any]) -> c.Submit:
         if context := self._state.terms.context:
             prompt = stretches(spell(prompt)[: context - 1])
         length = sum(times for _, times in prompt)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from kvcheck.lockstep.view import Owner, Owners, PageUse, Piece, PoolUse, RowUse, StateView, Tier
-from kvoracle import AllocatorSnapshot
+from kvoracle import AllocatorSnapshot, Geometry, Variant
 from kvoracle.scheduler.groups import Pool
 from kvoracle.scheduler.observed import Cached, Snapshot
 from kvoracle.scheduler.state import SchedulerState, Stage
@@ -71,12 +71,21 @@ def scheduler_view(
             owners[pool][page].append(Owner("row", name, max(0, length - 1), length))
         marks = {"prompt": min(length, len(request.prompt)), "computed": length}
         rows[name] = RowUse(pieces, marks)
-    for pool, counts in snapshot.counts.items():  # Such as for drafts, a load or a step in flight.
+    for name, request in state.requests.items():
+        if (load := request.load) and (name in state.loads or request.stage is Stage.LOADED):
+            for group, table in zip(state.attention, load.tables, strict=True):
+                for start in range(0, load.stop, size := group.page_tokens):
+                    if page := int(table[start]) // group.pool.page_size:
+                        owners[group.pool][page].append(Owner("row", name, start, start + size))
+    for pool, counts in snapshot.counts.items():  # Such as for drafts, or for a step in flight.
         for page in set(counts.held).difference(owners[pool]):
-            owners[pool][page].append(Owner("cache", ""))
+            owners[pool][page].append(Owner("engine", ""))
     pools = [_pool(pool, Counter(snapshot.free[pool]), owners[pool]) for pool in state.pools]
     mapping = allocator.mapping.copy() if allocator else np.zeros(0, np.int64)
-    return StateView([Tier(state.geometry, pools, mapping)], rows, {}, in_group=False)
+    geometry = state.geometry
+    if allocator is None:  # Then no page has a peer.
+        geometry = Geometry(Variant.SINGLE, geometry.page_size, state.pools[0].pages)
+    return StateView([Tier(geometry, pools, mapping)], rows, {}, in_group=False)
 
 
 def _pool(pool: Pool, times_free: Counter[int], owners: Owners) -> PoolUse:

@@ -61,7 +61,7 @@ function drawPool(pool, history, toneOf) {
     next = Math.max(next, page + 1);
   }
   fill(next, pool.pageCount);
-  const name = pool.label === "full" ? "Full pool" : "SWA pool";
+  const name = pool.label === "full" ? "Full pool" : `${pool.label} pool`;
   const listed = pool.freeListLength.toLocaleString("en");
   const hint = `${counted(pool.pageCount, "page")}, ${listed} on the free list`;
   const node = element(
