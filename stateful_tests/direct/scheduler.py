@@ -18,9 +18,16 @@ from kvoracle.tokens import spell
 
 
 def serve(engine, steps):
-    outputs = []
-    outside = SimpleNamespace(forward=lambda rows: [[5]] * len(rows), receive=outputs.append)
-    names = [step.request for step in steps if isinstance(step, c.Submit)]
+    outputs, reached = [], {}
+
+    def forward(rows):
+        reached.update({row.request: row.stop for row in rows})
+        return [[5]] * len(rows)
+
+    outside = SimpleNamespace(forward=forward, receive=outputs.append)
+    lengths = {
+        step.request: len(spell(step.prompt)) for step in steps if isinstance(step, c.Submit)
+    }
     try:
         for step in (*steps, *[c.Step()] * 200):
             if isinstance(step, c.Submit):
@@ -34,7 +41,11 @@ def serve(engine, steps):
                 getattr(engine, step.verb)(*vars(step).values())
     except ValueError as error:
         return f"SGLang raises: {str(error)[:25]}"
-    return "; ".join(f"{name} {story(outputs, name)}" for name in names)
+    for output in outputs:
+        name = output.request
+        if output.ending == "finished" and reached[name] < lengths[name]:
+            return f"{name} is answered after {reached[name]} of its {lengths[name]} tokens"
+    return "; ".join(f"{name} {story(outputs, name)}" for name in lengths)
 
 
 def story(outputs, name):

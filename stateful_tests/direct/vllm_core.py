@@ -8,7 +8,6 @@ each trace's commands, runs 2,000 more iterations, and prints what went wrong fo
 
 import sys
 from concurrent.futures import Future
-from os.path import commonprefix
 from pathlib import Path
 
 from kvcheck.layers.trace_format import read_trace
@@ -28,6 +27,12 @@ from vllm.v1.request import Request  # noqa: E402
 def finished(result):
     (future := Future()).set_result(result)
     return future
+
+
+def common_length(a, b):
+    return next(
+        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
 
 
 class Worker:
@@ -54,7 +59,7 @@ class Worker:
 
     def admit(self, name, tokens, new):
         self.known[name] = tokens, (start := new.num_computed_tokens)
-        there = max((len(commonprefix([tokens, each])) for each in self.computed), default=0)
+        there = max((common_length(tokens, each) for each in self.computed), default=0)
         size = self.core.vllm_config.cache_config.block_size
         if start and len(new.block_ids) == 1 and not new.block_ids[0][(start - 1) // size]:
             self.complaints.append(f"{name} starts at {start}, just behind a null block")

@@ -46,6 +46,12 @@ def test_the_example_engines_pass_the_example_tests(tmp_path):
     assert "7 passed" in done.stdout, done.stdout + done.stderr
 
 
+def test_the_example_scheduler_passes(tmp_path):
+    (tmp_path / "mine.py").write_text(blocks(PAGES["own-scheduler.md"], "python")[0])
+    done = kvcheck(tmp_path, "run", "mine:Mine", "--steps", 600)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_the_example_settings_and_baseline_are_read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings, baseline = blocks(PAGES["pull-requests.md"], "toml")
@@ -72,6 +78,7 @@ STATUSES = {
     "kvcheck run sglang==0.5.20 --base sglang==0.5.19": 1,
     "kvcheck run sglang==1.0.1 -o allocator=kvpool --layer cache": 0,
     "kvcheck run sglang==1.0.1 --layer scheduler": 1,
+    "kvcheck run vllm==0.36.0": 1,
     "kvcheck run sglang==0.5.20 --html report.html": 1,
     "kvcheck replay stateful_tests/traces/checkpoint-owns-twice.trace sglang==0.5.20 "
     "--html report.html": 1,
@@ -92,6 +99,8 @@ def test_the_example_commands_run(line, tmp_path):
     (tmp_path / "stateful_tests").symlink_to(ROOT / "stateful_tests")
     words = shlex.split(re.sub(r"--(seconds|steps) \S+", "", line))[1:]
     words += {"run": ["--steps=400"], "soak": ["--steps=400", "--depth=40"]}.get(words[0], [])
+    if "vllm" in line:  # Its faults are rare.
+        words.pop()
     words += ["--seed=1"] if words[0] in ("run", "soak") else []
     where = {"cwd": tmp_path, "env": ENVIRONMENT, "capture_output": True, "text": True}
     if line.endswith("-n auto"):  # For longer, so that the baseline has all that the run will meet.

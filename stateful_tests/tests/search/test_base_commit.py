@@ -38,7 +38,7 @@ def test_old_findings_pass_and_a_new_line_or_fault_fails(tmp_path, checkout):
     ("target", "base", "complaint"),
     [
         (RELEASE, RELEASE, "is the same code as the target"),
-        ("builtin", RELEASE, "--base is for SGLang, FreeToken"),
+        ("builtin", RELEASE, "--base is for SGLang, vLLM, FreeToken"),
         (RELEASE, "nowhere", "'nowhere' is not sglang"),
         (RELEASE, ".", ". is not SGLang"),
     ],

@@ -22,14 +22,16 @@ SCHEDULER = "srt/managers/scheduler.py"
 
 STALLS = {"prompt-nearly-fills-the-pool", "prompt-above-the-swa-pool", "chunk-keeps-its-window"}
 STALLS |= {"abort-lost-in-a-pause"}
+EARLY = "answer-before-the-prompts-end"
 SHOWN = {
-    "0.5.20": {*STALLS, "short-checkpoint", "output-after-a-refusal"},
+    "0.5.20": {*STALLS, "short-checkpoint", "output-after-a-refusal", EARLY},
     "0.5.21": {*STALLS, "short-checkpoint", "output-after-a-refusal"},
     "0.5.22": {*STALLS, "short-checkpoint"},
     "0.5.23": STALLS,
     "1.0.1": {*STALLS, "ignore-eos-is-never-admitted"},
 }
 DIRECTLY = {
+    EARLY: "b is answered after 12 of its 13 tokens",
     "abort-lost-in-a-pause": "a finished; b finished",
     "short-checkpoint": "SGLang raises: pool memory leak detected",
     "output-after-a-refusal": "a refused, then gets a token",
