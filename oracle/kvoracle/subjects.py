@@ -39,6 +39,7 @@ class Subject:
     owners: tuple["Subject", ...] = ()  # Of the page or the entry.
     cause: str | None = None  # What tells this fault from others of its property.
     line: SourceLine | None = None  # `text` then ends with it.
+    calls: tuple[SourceLine, ...] = ()  # The target's, that last took or freed the page.
 
     def __str__(self) -> str:
         return self.text

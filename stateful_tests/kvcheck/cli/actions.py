@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kvcheck.cli.debugger import debug
 from kvcheck.cli.progress import progress_display
 from kvcheck.drivers.explore import Explore
 from kvcheck.drivers.run import Run
@@ -22,9 +23,11 @@ from kvcheck.output.text import counted, printable
 from kvcheck.search.base.fitness import check_nothing_lost
 from kvcheck.search.base.verdict import excuse_old_findings
 from kvcheck.search.baseline.update import accept_findings
+from kvcheck.search.change.files import find_change
+from kvcheck.search.change.source import note_changed_lines
 from kvcheck.search.parallel import search_in_parallel
 from kvcheck.search.plan import Plan
-from kvcheck.search.report import Report
+from kvcheck.search.report import Report, TargetInfo
 from kvcheck.search.trace_folder import TraceFolder
 from kvcheck.search.worker import Worker
 from kvcheck.settings.declaration import DEFAULT_OUT, Settings
@@ -37,6 +40,8 @@ def search(settings: Settings, command: str) -> int:
     plan, out = plan_of(settings, drivers[command]), settings.out or DEFAULT_OUT
     updated = settings.baseline if settings.update_baseline else None
     _check_outputs(settings, out / "any.trace", updated)
+    if plan.base is not None:
+        plan = replace(plan, target=replace(plan.target, change=find_change(plan.base)))
     check_nothing_lost(plan)
     traces = TraceFolder(out)
     with progress_display(plan.budget) as show:
@@ -45,15 +50,18 @@ def search(settings: Settings, command: str) -> int:
         else:
             report = plan.carry_out(traces, show)
     excuse_old_findings(plan, report, traces)
+    note_changed_lines(plan.target, report)
+    in_full = bool(settings.verbose)
     try:
-        print(text.format_findings(report), end="", flush=True)
+        print(text.format_findings(report, in_full), end="", flush=True)
         if updated is not None:
             _update_baseline(updated, plan, report)
-        print(text.format_summary(report), flush=True)
+        print(text.format_summary(report, in_full), flush=True)
     finally:
         _write_reports(settings, report)
     if report.error is not None or (report.exit_status == 2 and not report.interrupted):
-        raise CheckError(report.error or text.format_unexercised(report))
+        lines_lacking = "some changed lines did not run, and --fail-on-unexecuted is set"
+        raise CheckError(report.error or text.format_unexercised(report) or lines_lacking)
     return report.exit_status
 
 
@@ -72,7 +80,7 @@ def _update_baseline(path: Path, plan: Plan, report: Report) -> None:
         print("Some came in the search's second half, so more may be left: search for longer.")
 
 
-def replay(settings: Settings, path: Path) -> int:
+def replay(settings: Settings, path: Path, debugs: bool = False) -> int:
     file, target = read_trace(path), target_of(settings)
     _check_outputs(settings)
     report = Report(target.name, target.device)
@@ -82,12 +90,13 @@ def replay(settings: Settings, path: Path) -> int:
             LoadedTarget.adopt, file.trace.setup, settings.selection().options
         )
         began = time.monotonic()
-        outcome = worker.replay(replace(file.trace, setup=setup))
+        outcome = worker.replay(trace := replace(file.trace, setup=setup))
         statistics.seconds = time.monotonic() - began
         shape = setup.layer, setup.geometry.variant, setup.geometry.page_size
         statistics.steps_by_configuration[Configuration(*shape, setup.options)] = worker.step_count
-        waste_fails, details = worker.run(_about_target)  # Now that it has built an engine.
+        waste_fails, details, root = worker.run(_about_target)  # Now that it has built an engine.
     statistics.details.update(details)
+    report.info = TargetInfo(root=root)
     report.waste_fails = waste_fails or bool(settings.fail_on_waste)
 
     # A trace that was saved for one property is not failed by the waits and waste on the way.
@@ -97,6 +106,9 @@ def replay(settings: Settings, path: Path) -> int:
         findings = report.all_findings if counts else incidental
         if not findings.covering(failure):
             findings.append(Finding(failure, trace_path=path))
+
+    if debugs:
+        debug(target, trace, next((finding.failure for finding in report.findings), None))
 
     notes = text.format_details(report, only=("caches", "core", "stand_ins"))
     notes += [f"Ignored, as {report.target} has no such option: {n}={v}" for n, v in dropped]
@@ -117,7 +129,7 @@ def replay(settings: Settings, path: Path) -> int:
         report,
         result=verdict.split()[0],
         diverged=outcome.divergence and outcome.divergence._asdict(),
-        incidental=[finding_as_json(finding) for finding in incidental],
+        incidental=[finding_as_json(finding, report) for finding in incidental],
     )
     return status
 
@@ -153,5 +165,5 @@ def _write_reports(settings: Settings, report: Report, **more: Any) -> None:
         raise CheckError("; ".join(filter(None, [report.error, *errors])))
 
 
-def _about_target(loaded: LoadedTarget) -> tuple[bool, dict[str, Any]]:
-    return loaded.target.waste_fails, loaded.target.details()
+def _about_target(loaded: LoadedTarget) -> tuple[bool, dict[str, Any], Path | None]:
+    return loaded.target.waste_fails, loaded.target.details(), loaded.target.root

@@ -1,6 +1,8 @@
 """The commands. The work, and torch with it, is imported only once it is needed."""
 
 import io
+import json
+import os
 import signal
 import sys
 import traceback
@@ -11,7 +13,7 @@ import typer
 
 from kvcheck.cli.flags import settings_from, taking
 from kvcheck.errors import CheckError, OutOfMemory
-from kvcheck.model.files import check_writable, write_text
+from kvcheck.model.files import check_writable, read_text, write_text
 from kvcheck.settings.project import SIZES, TYPES, Defaults, find_defaults
 
 app = typer.Typer(
@@ -69,14 +71,20 @@ def explore(**given: Any) -> int:
 
 @app.command()
 @taking({"target", "device", "option", "fail_on_waste", "hang_seconds", *_REPORTS})
-def replay(trace: TraceArgument, **given: Any) -> int:
+def replay(
+    trace: TraceArgument,
+    pdb: Annotated[
+        bool, typer.Option("--pdb", help="Stop in the engine at the step that fails.")
+    ] = False,
+    **given: Any,
+) -> int:
     """Run a trace on any target. It ends as PASSED, FAILED or DIVERGED."""
     # A trace has its own options, and a search's reports must not be overwritten.
     settings = find_defaults().without("option", *_REPORTS).fill(settings_from(given))
 
     from kvcheck.cli import actions
 
-    return actions.replay(settings, trace)
+    return actions.replay(settings, trace, pdb)
 
 
 @app.command()
@@ -102,6 +110,22 @@ def export(
     else:
         check_writable(out)
         write_text(out, script)
+    return 0
+
+
+@app.command()
+def annotate(report: Annotated[Path, typer.Argument(metavar="JSON")]) -> int:
+    """In a GitHub job: turn a --json report into annotations and the job's summary."""
+    from kvcheck.output import github
+
+    try:
+        content = json.loads(read_text(report, "a report"))
+        commands, summary = list(github.annotations(content)), github.summary(content)
+    except (LookupError, TypeError, ValueError) as error:
+        raise CheckError(f"{report} is not the JSON report of a search: {error!r}") from error
+    print(*commands, sep="\n")
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):  # Each step has a file of its own.
+        write_text(Path(path), summary)
     return 0
 
 

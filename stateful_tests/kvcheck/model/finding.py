@@ -8,7 +8,9 @@ from pathlib import Path
 from kvcheck.model.failure import Failure
 from kvcheck.model.trace import Trace
 from kvoracle.properties import Category
+from kvoracle.subjects import SourceLine
 
+_MOST_CHANGED_LINES = 5
 _MOST_SIGHTINGS = 12
 _LONGEST_SIGHTING = 1000  # Steps.
 
@@ -31,6 +33,7 @@ class Finding:
     old_places: set[str | None] = field(default_factory=set)  # Its places that are not new.
     found_after: float = 0.0  # Seconds of search.
     sightings: list[Trace] = field(default_factory=list)  # The first few, as they were met.
+    changed_lines: list[SourceLine] = field(default_factory=list)  # That its trace runs.
 
     def __post_init__(self) -> None:
         self.page_sizes.add(self.failure.trace.setup.geometry.page_size)
@@ -38,6 +41,16 @@ class Finding:
     @property
     def length(self) -> int:
         return len(self.failure.trace.steps)
+
+    @property
+    def source(self) -> list[SourceLine]:
+        """The engine's lines behind it. Changed ones come first, and of those the ones it names."""
+        subjects = [row.subject for row in self.failure.violation.differences]
+        named = [line for subject in subjects for line in (subject.line, *subject.calls) if line]
+        changed = [line[:2] for line in self.changed_lines]
+        lines = [line for line in named if line[:2] in changed]
+        lines += [*self.changed_lines[:_MOST_CHANGED_LINES], *named]
+        return list({line[:2]: line for line in lines}.values())
 
     def add_sightings(self, traces: Iterable[Trace]) -> None:
         self.sightings += (trace for trace in traces if len(trace.steps) <= _LONGEST_SIGHTING)

@@ -7,6 +7,7 @@ from typing import Any
 from kvcheck.model.configuration import Configuration, Setup
 from kvcheck.model.failure import CodePath, Exclusion
 from kvoracle.commands import Command
+from kvoracle.subjects import SourceLine
 
 
 @dataclass
@@ -51,6 +52,11 @@ class Statistics:
     denied: set[tuple[CodePath, type[Command]]] = field(default_factory=set)
     left_out: set[tuple[Configuration, Exclusion]] = field(default_factory=set)
     explorations: dict[Setup, Exploration] = field(default_factory=dict)
+    # With a base: the changed lines that ran, those in functions that kvcheck has replaced, and the
+    # changed modules that have run.
+    executed_lines: set[SourceLine] = field(default_factory=set)
+    replaced_lines: set[SourceLine] = field(default_factory=set)
+    modules_run: set[str] = field(default_factory=set)
     details: Details = field(default_factory=Details)
 
     @property

@@ -10,6 +10,7 @@ from kvcheck.model.files import write_text
 from kvcheck.model.finding import Finding
 from kvcheck.search.report import Report
 from kvoracle.properties import Difference
+from kvoracle.subjects import SourceLine
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -27,7 +28,7 @@ def report_as_json(report: Report) -> Json:
         "seed": report.seed,
         "steps": statistics.steps,
         "seconds": round(statistics.seconds, 2),
-        "findings": list(map(finding_as_json, report.findings)),
+        "findings": [finding_as_json(finding, report) for finding in report.findings],
         "interrupted": report.interrupted,
         **{name: value for name, value in vars(statistics).items() if type(value) is int},
         "watched_steps": statistics.steps - statistics.unwatched_steps,
@@ -51,15 +52,16 @@ def report_as_json(report: Report) -> Json:
         "target_details": statistics.details,
         "seeds": report.seeds,
         "baseline": baseline.path and str(baseline.path),
-        "accepted": list(map(finding_as_json, report.accepted)),
+        "accepted": [finding_as_json(finding, report) for finding in report.accepted],
         "stale": [entry.as_json() for entry in baseline.stale],
         "base": report.base,
-        "also_in_base": list(map(finding_as_json, report.also_in_base)),
+        "also_in_base": [finding_as_json(finding, report) for finding in report.also_in_base],
+        "changes": _changes(report),
         **_explored(report),
     }
 
 
-def finding_as_json(finding: Finding) -> Json:
+def finding_as_json(finding: Finding, report: Report) -> Json:
     failure = finding.failure
     violation, setup = failure.violation, failure.trace.setup
     return {
@@ -76,6 +78,7 @@ def finding_as_json(finding: Finding) -> Json:
         "features": sorted(setup.geometry.features),
         "situation": sorted(failure.situation),
         "places": sorted(failure.places),
+        "source": [_line(line, report) for line in finding.source],
         "used_to_pass": finding.used_to_pass,
         "commoner": finding.is_commoner,
         "message": violation.sentence,
@@ -93,6 +96,17 @@ def unchecked_operations(report: Report) -> list[Json]:
         | {"lacked_by": "adapter" if layer in report.info.adapted_layers else "target"}
         for (layer, variant, name), sizes in sorted(page_sizes.items())
     ]
+
+
+def _line(line: SourceLine, report: Report) -> Json:
+    return {"file": report.relative(line.file), "line": line.number, "function": line.function}
+
+
+def _changes(report: Report) -> Json | None:
+    if (account := report.changes) is None:
+        return None
+    missed = [_line(line, report) | {"why": why} for line, why in account.missed.items()]
+    return {"lines": account.lines, "executed": account.executed, "missed": missed}
 
 
 def _difference(row: Difference) -> Json:

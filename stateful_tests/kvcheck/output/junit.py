@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from kvcheck.model.finding import Finding
+from kvcheck.output.changed_lines import format_changed_lines
 from kvcheck.output.text import counted, format_finding, title
 from kvcheck.search.report import Report
 
@@ -45,6 +46,9 @@ def format_junit(report: Report) -> str:
                 SubElement(case, "skipped", message="Not reached within the budget.")
     for layer, gap in ({} if report.failed else report.unexercised()).items():
         SubElement(_add_case(suite, layer, "the layer was exercised"), "error", message=gap)
+    if report.lacks_lines:
+        case = _add_case(suite, "run", "every changed line ran")
+        SubElement(case, "error").text = "\n".join(format_changed_lines(report))
     if report.error or report.interrupted:
         case = _add_case(suite, "run", "checking came to its end")
         SubElement(case, "error", message=report.error or "interrupted")

@@ -12,6 +12,7 @@ from kvcheck.layers.trace_format import format_steps
 from kvcheck.lockstep.scope import CALLS_IN_A_GROUP
 from kvcheck.model.failure import Failure, names_lines
 from kvcheck.model.finding import Finding
+from kvcheck.output.changed_lines import format_changed_lines
 from kvcheck.output.json_report import unchecked_operations
 from kvcheck.search.baseline.entries import Entry
 from kvcheck.search.report import Report
@@ -19,21 +20,24 @@ from kvoracle import Feature
 from kvoracle.properties import Category, Difference
 
 _ROWS_SHOWN = 8
+_FINDINGS_SHOWN, _FINDINGS_LISTED = 3, 12  # Without -v.
+_ALWAYS_SHOWN = "version", "not_checked", "numbering"  # Of the target's details.
 _LABELS = {"kernels": "Kernels that really ran", "stand_ins": "Stand-ins ran in place of"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def format_findings(report: Report) -> str:
+def format_findings(report: Report, in_full: bool = True) -> str:
     """Each in full, but for those that repeat an earlier one on another variant or page size."""
     distinct: dict[object, Finding] = {}
     for finding in report.findings:
         failure = finding.failure
         lines = failure.places if names_lines(failure.violation) else None
         distinct.setdefault((title(failure), lines, finding.used_to_pass), finding)
-    text = "".join(
-        f"{format_finding(f, report.target, report.device)}\n" for f in distinct.values()
-    )
-    if repeats := len(report.findings) - len(distinct):
+    shown = list(distinct.values())[: None if in_full else _FINDINGS_SHOWN]
+    text = "".join(f"{format_finding(f, report.target, report.device)}\n" for f in shown)
+    if len(shown) < len(distinct):
+        text += f"Not shown: {len(report.findings) - len(shown)} more. -v prints them.\n\n"
+    elif repeats := len(report.findings) - len(distinct):
         text += f"Not shown: {repeats} more of these, on another layer, variant or page size.\n\n"
     return text
 
@@ -59,6 +63,9 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
     )
     if (hidden := len(violation.differences) - _ROWS_SHOWN) > 0:
         lines.append(f"  and {hidden} more")
+    if finding.changed_lines:
+        ran = map(str, finding.changed_lines[:_FINDINGS_SHOWN])
+        lines += ["", "Changed lines that these steps run:", *(f"  {line}" for line in ran)]
     if finding.used_to_pass:
         lines += ["", "The baseline accepts a fault like this, but says that these steps passed."]
     if finding.is_commoner:
@@ -117,16 +124,22 @@ def format_details(report: Report, only: Sequence[str] | None = None) -> list[st
     return lines
 
 
-def format_summary(report: Report) -> str:
-    lines, done = format_details(report), report.statistics
+def format_summary(report: Report, in_full: bool = True) -> str:
+    if report.is_untouched:
+        verdict = (
+            f"{report.target}: nothing was searched, as the change is in no code that kvcheck loads"
+        )
+        return printable("\n".join([*format_changed_lines(report, in_full), verdict]))
+    lines, done = format_details(report, None if in_full else _ALWAYS_SHOWN), report.statistics
     steps_by_option: dict[str, int] = defaultdict(int)
     for configuration, steps in done.steps_by_configuration.items():
         for name, value in configuration.options:
             steps_by_option[f"{name}={value}"] += steps
-    if steps_by_option:
+    if steps_by_option and in_full:
         shares = (f"{option} {steps:,}" for option, steps in sorted(steps_by_option.items()))
         lines.append(f"Steps by option: {'; '.join(shares)}")
-    lines += _hard_cases(report) + _unchecked(report)
+    lines += _hard_cases(report) if in_full else []
+    lines += _unchecked(report)
     if done.unwatched_steps:
         watched = done.steps - done.unwatched_steps
         lines.append(
@@ -146,8 +159,12 @@ def format_summary(report: Report) -> str:
             failure, sizes = finding.failure, _listed(sorted(finding.page_sizes))
             variant, length = failure.trace.setup.geometry.variant, str(finding.length)
             rows.append((failure.violation.category, variant, sizes, length, title(failure)))
-        lines += ["", *_table(rows), ""]
+        table = _table(rows)
+        if not in_full and (hidden := len(report.findings) - _FINDINGS_LISTED) > 0:
+            table[1 + _FINDINGS_LISTED :] = [f"  and {hidden} more"]
+        lines += ["", *table, ""]
     lines += format_cautions(report) + format_baseline(report)
+    lines += format_changed_lines(report, in_full)
     return printable("\n".join([*lines, format_verdict(report)]))
 
 

@@ -13,6 +13,7 @@ from kvcheck.lockstep.journal import StepsNotKept
 from kvcheck.model.configuration import Configuration
 from kvcheck.model.failure import CodePath, Exclusion, Failure
 from kvcheck.model.statistics import Statistics
+from kvcheck.search.change import recorder
 from kvcheck.search.child import emit
 from kvcheck.search.collector import Collector
 from kvcheck.search.worker import TargetLost, Worker
@@ -114,5 +115,7 @@ class SearchLoop:
 
 
 def _do_task(loaded: LoadedTarget, task: Task) -> Statistics:
-    task.job(context := TaskContext(loaded, task, emit))
-    return context.stop_counting()
+    with recorder.current.recording():
+        task.job(context := TaskContext(loaded, task, emit))
+    recorder.current.add_to(statistics := context.stop_counting())
+    return statistics

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvcheck.drivers.budget import Budget
 from kvcheck.drivers.driver import Driver
@@ -12,8 +12,13 @@ from kvcheck.errors import CheckError
 from kvcheck.layers import layer_named
 from kvcheck.lockstep.choices import SeededChoices
 from kvcheck.model.configuration import Configuration, Selection
+from kvcheck.model.statistics import Statistics
 from kvcheck.model.trace import Trace
+from kvcheck.search.base.location import Base
 from kvcheck.search.baseline.entries import Baseline
+from kvcheck.search.change import recorder
+from kvcheck.search.change.files import Change
+from kvcheck.search.change.reach import may_run
 from kvcheck.search.collector import Collector
 from kvcheck.search.loop import SearchLoop
 from kvcheck.search.recheck import Recheck
@@ -44,7 +49,8 @@ class Plan:
     seed: int
     waste_fails: bool = False
     baseline: Baseline = field(default_factory=Baseline)
-    base: str | None = None
+    base: Base | None = None
+    needs_every_line: bool = False  # Of the change, to have run.
     retries: bool = False  # Go on trying the commands that have failed.
     replay_first: tuple[Trace, ...] = ()
 
@@ -59,6 +65,7 @@ class Plan:
         `should_stop` may end the search before its budget does.
         """
         report = Report(self.target.name, self.target.device, [self.seed], self.waste_fails)
+        report.change, report.needs_every_line = self.target.change, self.needs_every_line
         worker = Worker(self.target)
         collector = Collector(worker, report, out)
         loop = SearchLoop(worker, collector, report.statistics, self.retries)
@@ -66,6 +73,9 @@ class Plan:
         try:
             with worker:
                 costs = self._inspect_target(worker, report)
+                if report.change is not None and not worker.run(_may_run, report.change):
+                    report.is_untouched = True
+                    return report
                 recheck = Recheck(worker, collector, costs, self.selection.options)
                 recheck.of_baseline(self.baseline, report)
                 recheck.of_earlier_failures(self.replay_first)
@@ -81,13 +91,13 @@ class Plan:
 
     def _inspect_target(self, worker: Worker, report: Report) -> dict[Configuration, float]:
         """Returns what is to be searched, each with the cost of its steps."""
-        costs, report.info, waste_fails, details = worker.run(
+        costs, report.info, waste_fails, at_start_up = worker.run(
             _describe, self.driver, self.selection
         )
         # With something to compare with, waste that is left over is a change for the worse.
         report.waste_fails |= waste_fails or self.base is not None or self.baseline.path is not None
         statistics = report.statistics
-        statistics.details.update(details)
+        statistics.add(at_start_up)
         for configuration in costs:  # So that what is never reached shows as 0.
             statistics.steps_by_configuration[configuration] = 0
             for case in layer_named(configuration.layer).hard_cases:
@@ -98,16 +108,25 @@ class Plan:
 
 def _describe(
     loaded: LoadedTarget, driver: Driver, selection: Selection
-) -> tuple[dict[Configuration, float], TargetInfo, bool, dict[str, Any]]:
+) -> tuple[dict[Configuration, float], TargetInfo, bool, Statistics]:
     target, configurations = loaded.target, driver.configurations(loaded, selection)
-    unchecked = {
-        c: RandomSequence(loaded, c, SeededChoices(0)).lockstep.unchecked_operations()
-        for c in configurations
-    }
-    _check_start_up(loaded, configurations, selection)
-    info = TargetInfo(target.engine_name, unchecked, target.adapted_layers, target.default_work)
+    with recorder.current.recording():
+        unchecked = {
+            c: RandomSequence(loaded, c, SeededChoices(0)).lockstep.unchecked_operations()
+            for c in configurations
+        }
+        _check_start_up(loaded, configurations, selection)
+    info = TargetInfo(
+        target.engine_name, unchecked, target.adapted_layers, target.default_work, target.root
+    )
     costs = {c: target.step_cost(c) for c in configurations}
-    return costs, info, target.waste_fails, target.details()
+    recorder.current.add_to(at_start_up := Statistics())
+    at_start_up.details.update(target.details())
+    return costs, info, target.waste_fails, at_start_up
+
+
+def _may_run(loaded: LoadedTarget, change: Change) -> bool:
+    return may_run(change)
 
 
 def _check_start_up(

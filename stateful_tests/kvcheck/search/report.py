@@ -1,6 +1,7 @@
 """The outcome of a search or a replay, and its verdict. `kvcheck.output` writes it out."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from kvcheck.layers import layer_named
@@ -8,6 +9,8 @@ from kvcheck.model.configuration import Configuration
 from kvcheck.model.finding import Finding, Findings, FindingStatus
 from kvcheck.model.statistics import Statistics
 from kvcheck.search.baseline.entries import BaselineOutcome
+from kvcheck.search.change.account import Account, account_of
+from kvcheck.search.change.files import Change
 from kvoracle.properties import Category
 
 
@@ -16,6 +19,7 @@ class TargetInfo(NamedTuple):
     unchecked: dict[Configuration, set[str]] = {}  # The operations that each lacks.  # noqa: RUF012
     adapted_layers: tuple[str, ...] = ()  # Layers whose unchecked operations the adapter lacks.
     default_work: int = 1
+    root: Path | None = None
 
 
 @dataclass
@@ -31,6 +35,9 @@ class Report:
     all_findings: Findings = field(default_factory=Findings)
     baseline: BaselineOutcome = field(default_factory=BaselineOutcome)
     base: str | None = None
+    change: Change | None = None
+    is_untouched: bool = False  # The change is in nothing that is loaded, so there was no search.
+    needs_every_line: bool = False
 
     @property
     def seed(self) -> int | None:
@@ -50,6 +57,21 @@ class Report:
         return self.all_findings.that_are(FindingStatus.IN_BASE)
 
     @property
+    def changes(self) -> Account | None:
+        return account_of(self.change, self.statistics) if self.change else None
+
+    @property
+    def lacks_lines(self) -> bool:
+        return (
+            self.needs_every_line and (changes := self.changes) is not None and bool(changes.missed)
+        )
+
+    def relative(self, file: str) -> str:
+        """From the engine's root, if it lies there."""
+        path, root = Path(file), self.info.root or Path.cwd()
+        return path.relative_to(root).as_posix() if path.is_relative_to(root) else file
+
+    @property
     def failed(self) -> bool:
         return any(map(self.counts, self.findings))
 
@@ -57,7 +79,8 @@ class Report:
     def exit_status(self) -> int:
         if self.failed and self.error is None:
             return 1
-        return 2 if self.error is not None or self.interrupted or self.unexercised() else 0
+        is_incomplete = self.interrupted or self.unexercised() or self.lacks_lines
+        return 2 if self.error is not None or is_incomplete else 0
 
     def counts(self, finding: Finding) -> bool:
         return self.waste_fails or finding.failure.violation.category is not Category.WASTE
@@ -65,7 +88,8 @@ class Report:
     def unexercised(self) -> dict[str, str]:
         """The layers of which too little has run to call them checked, with the reasons."""
         gaps, by_configuration = {}, self.statistics.steps_by_configuration
-        for layer in dict.fromkeys(c.layer for c in by_configuration) if self.seeds else ():
+        has_searched = self.seeds and not self.is_untouched
+        for layer in dict.fromkeys(c.layer for c in by_configuration) if has_searched else ():
             if gap := _gap_in(layer, self.statistics):
                 steps = sum(n for c, n in by_configuration.items() if c.layer == layer)
                 gaps[layer] = f"{gap}, in {steps:,} steps" if steps else "it got no step"

@@ -22,10 +22,13 @@ from kvcheck.lockstep.journal import SharedJournal, no_room
 from kvcheck.lockstep.replay import Replay
 from kvcheck.model.failure import Failure
 from kvcheck.model.trace import Trace
+from kvcheck.search.change import recorder
+from kvcheck.search.change.files import Change
 from kvcheck.search.child import POLL_SECONDS, STOP_SIGNALS, Child, ChildLost, Listener
 from kvcheck.sync import SyncWatch
 from kvcheck.targets import load_target
 from kvcheck.targets.loaded import LoadedTarget
+from kvcheck.targets.target import Target
 from kvoracle import Violation, properties
 
 R = TypeVar("R")
@@ -51,13 +54,18 @@ class TargetSpec:
     device: str = "cpu"
     hang_seconds: float = 20.0
     prepare: Callable[[], object] = int  # Called in each child, before the target is loaded.
+    change: Change | None = None  # Whose lines are recorded as they run.
+
+    def load(self) -> Target:
+        with recorder.begin(self.change).recording():
+            return load_target(self.name, self.device)
 
     def start_method(self) -> str:
         """Loading takes seconds and a fork takes milliseconds, but CUDA does not survive one."""
         if self.device != "cpu" or sys.platform != "linux":
             return "spawn"
         torch.set_num_threads(1)
-        load_target(self.name, self.device)
+        self.load()
         with SyncWatch(emulate=True):  # A forked child need not repeat the watch's self-test.
             return "fork"
 
@@ -141,8 +149,9 @@ class Worker:
 def _load(target: TargetSpec, journal: Path) -> None:
     global _loaded
     torch.set_num_threads(1)
+    sys.breakpointhook = lambda *args, **kwargs: None  # It has no terminal. `replay --pdb` has.
     target.prepare()
-    _loaded = LoadedTarget(load_target(target.name, target.device), SharedJournal(journal))
+    _loaded = LoadedTarget(target.load(), SharedJournal(journal))
 
 
 def _call(job: Callable[..., R], *arguments: Any) -> R:

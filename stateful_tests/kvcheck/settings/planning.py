@@ -1,7 +1,8 @@
 """From settings to the plan of a search: the same for the command line and for pytest."""
 
 from kvcheck.drivers.driver import Driver
-from kvcheck.search.base.fitness import check_base
+from kvcheck.errors import CheckError
+from kvcheck.search.base.location import find_base
 from kvcheck.search.baseline.entries import Baseline
 from kvcheck.search.baseline.file import read_baseline
 from kvcheck.search.plan import Plan
@@ -18,8 +19,9 @@ def target_of(settings: Settings) -> TargetSpec:
 def plan_of(settings: Settings, driver: Driver) -> Plan:
     path, updates = settings.baseline, bool(settings.update_baseline)
     target, selection = target_of(settings), settings.selection()
-    if (base := None if updates else settings.base) is not None:
-        check_base(base, target.name)
+    base = find_base(settings.base, target.name) if settings.base and not updates else None
+    if settings.fail_on_unexecuted and settings.base is None:
+        raise CheckError("--fail-on-unexecuted needs --base, to know what has changed")
     return Plan(
         target,
         driver,
@@ -29,5 +31,6 @@ def plan_of(settings: Settings, driver: Driver) -> Plan:
         waste_fails=bool(settings.fail_on_waste),
         baseline=read_baseline(path) if path and (path.exists() or not updates) else Baseline(),
         base=base,
+        needs_every_line=bool(settings.fail_on_unexecuted),
         retries=updates and not driver.ends,  # A baseline needs every symptom of a fault.
     )

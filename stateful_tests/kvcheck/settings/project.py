@@ -70,7 +70,8 @@ def read_values(table: Any, folder: Path, where: str) -> dict[str, Any]:
         if isinstance(value, Path):
             value = folder / value.expanduser()
         elif name in ("target", "base") and value and folder != Path() and _is_path(value):
-            value = str(folder / Path(value).expanduser())
+            path = folder / Path(value).expanduser()
+            value = str(path) if name == "target" or path.exists() else value  # Or a git revision.
         values[_PLURALS.get(name, name)] = value
     if values.get("seconds") and values.get("steps"):
         raise CheckError(f"{where}give seconds or steps, not both")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -20,6 +21,7 @@ class Target(ABC):
     layers: tuple[str, ...]
     page_sizes: tuple[int, ...] = (1, 2, 3, 4, 16)  # Searched unless others are asked for.
     option_values: Mapping[str, tuple[str, ...]] = {}
+    root: Path | None = None  # Its files are named from here.
     waste_fails = False
     default_work = 1  # Multiplies the steps of a search that is given no budget.
     torch_pin = SpecifierSet()  # The releases of torch that its users run.

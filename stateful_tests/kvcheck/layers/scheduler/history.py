@@ -65,6 +65,7 @@ class PageHistory:
                     verb, line = last
                     actual += f" (last {verb} at {line})"
                     cause += f", {verb} in {line.function}"
+                    subject = replace(subject, calls=(line,))
                 subject = replace(subject, cause=cause)
             rows.append((subject, due, actual))
         return type(violation)(rows)

@@ -5,6 +5,7 @@ from collections import Counter
 
 from kvcheck.model.finding import Finding
 from kvcheck.output import text
+from kvcheck.output.changed_lines import format_changed_lines
 from kvcheck.output.page import limits
 from kvcheck.output.page.limits import Json, clipped
 from kvcheck.output.page.recording import Recording, record
@@ -33,6 +34,8 @@ def page_contents(report: Report, worker: Worker) -> Json:
     verdicts = Counter(scope.verdict for scope in scopes)
     facts += [f"{counted(count, 'scope')} {verdict}" for verdict, count in verdicts.items()]
     cut_short = "The run was interrupted." if report.interrupted else ""
+    if report.is_untouched:
+        cut_short = "Nothing was searched, as the change is in no code that kvcheck loads."
     if not report.failed and (gaps := text.format_unexercised(report)):
         cut_short = f"{cut_short} Not checked: {gaps}.".strip()
     return {
@@ -40,8 +43,16 @@ def page_contents(report: Report, worker: Worker) -> Json:
         "outcome": text.format_outcome(report).capitalize(),
         "facts": facts,
         "warning": clipped(f"Checking stopped: {report.error}" if report.error else cut_short),
+        "changes": _changes(report),
         "findings": entries,
     }
+
+
+def _changes(report: Report) -> Json | None:
+    if not (lines := format_changed_lines(report)):
+        return None
+    missed = "\n".join(row.strip() for row in lines[1:-1])
+    return {"count": lines[-1], "missed": clipped(missed, limits.TEXT_LENGTH)}
 
 
 def _entry(finding: Finding, recording: Recording, report: Report) -> Json:

@@ -190,6 +190,11 @@ function onKey(event) {
   showStep(step);
 }
 
+function drawChangedLines({ count, missed }) {
+  if (!missed) return element("p.changed-lines", count);
+  return element("details.changed-lines", element("summary", count), element("pre", missed));
+}
+
 function start() {
   const count = contents.findings.length;
   const header = element(
@@ -199,6 +204,7 @@ function start() {
     element("b", contents.outcome),
     element("span.detail", `on ${contents.facts.join(" · ")}`),
     contents.warning && element("p.remark", contents.warning),
+    contents.changes && drawChangedLines(contents.changes),
   );
   const outcome = contents.warning
     ? element("h2", `${contents.outcome}, but the check is incomplete`)

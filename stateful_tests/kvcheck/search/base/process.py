@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from kvcheck.errors import CheckError
 from kvcheck.model.failure import Failure
 from kvcheck.model.trace import Trace
+from kvcheck.search.base.location import Base
 from kvcheck.search.child import Child
 from kvcheck.search.worker import TargetSpec, Worker
 from kvcheck.targets.loaded import LoadedTarget, Shape
@@ -18,8 +19,8 @@ _worker: Worker  # In the child that holds the base.
 
 
 class BaseProcess:
-    def __init__(self, target: TargetSpec, base: str) -> None:
-        self._spec = replace(target, name=base)
+    def __init__(self, target: TargetSpec, base: Base) -> None:
+        self._name, self._spec = base.name, replace(target, name=str(base.package), change=None)
 
     def __enter__(self) -> Self:
         self._child = Child("spawn")
@@ -45,7 +46,7 @@ class BaseProcess:
         try:
             return self._child.call(job, *arguments)
         except CheckError as error:
-            raise CheckError(f"cannot compare with --base {self._spec.name}: {error}") from error
+            raise CheckError(f"cannot compare with --base {self._name}: {error}") from error
 
 
 def replay_each(

@@ -37,7 +37,7 @@ def excuse_old_findings(plan: Plan, report: Report, out: TraceFolder | None = No
     """After the search, marks the findings that the base has too."""
     if plan.base is None or report.interrupted:
         return
-    report.base, baseline = plan.base, plan.baseline.for_engine(report.info.engine)
+    report.base, baseline = plan.base.name, plan.baseline.for_engine(report.info.engine)
     if not (findings := report.findings):
         return
     try:

@@ -9,5 +9,5 @@ from kvcheck.targets.loading.release import load_release
 def load(name: str, device: str) -> Adapted:
     release = load_release(PROJECT, name)
     target = Adapted(name, device, FreeToken(release))
-    target.torch_pin = release.torch_pin
+    target.torch_pin, target.root = release.torch_pin, release.root
     return target

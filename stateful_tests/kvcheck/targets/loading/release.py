@@ -26,7 +26,7 @@ from kvcheck.sync.observer import suspended
 from kvcheck.targets.loading import third_party
 from kvcheck.targets.loading.placeholders import Placeholder
 from kvcheck.targets.loading.project import Project
-from kvcheck.targets.loading.source import Source, locate, torch_pin
+from kvcheck.targets.loading.source import Source, locate, root_of, torch_pin
 
 _loaded: dict[Project, "Release"] = {}
 
@@ -51,6 +51,16 @@ def load_release(project: Project, spec: str) -> "Release":
     return _loaded[project]
 
 
+def has_run(project: Project, module: str) -> bool:
+    """Whether that is one of the loaded engine's modules, and its code has not been put off."""
+    # By name, since a project that has been sent to another process is another object.
+    release = next((each for key, each in _loaded.items() if key.name == project.name), None)
+    is_its_own = module.partition(".")[0] == project.name and module in sys.modules
+    if release is None or not is_its_own:
+        return False
+    return module not in (*release._deferred_modules, *project.skip_init)
+
+
 class Release:
     """A loaded engine, and the import system's finder for its modules."""
 
@@ -58,6 +68,7 @@ class Release:
         self.project = project
         self.source = source
         self.title = f"{project.title} {source.version}"
+        self.root = root_of(source.package)
         self.torch_pin = torch_pin(project, source.package)
         self._stubbed_packages: set[str] = set()
         self._deferred_modules: dict[str, _ModuleLoader] = {}

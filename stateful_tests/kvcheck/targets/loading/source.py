@@ -45,6 +45,11 @@ def locate(project: Project, spec: str) -> Source:
         raise CheckError(f"cannot read {spec}: {error.strerror}") from error
 
 
+def root_of(package: Path) -> Path:
+    """The folder from which an engine's maintainers spell its files."""
+    return package.parent.parent if package.parent.name == "python" else package.parent
+
+
 def torch_pin(project: Project, package: Path) -> SpecifierSet:
     """The releases of torch that the engine asks for. Any, if it does not say."""
     requirements: list[str] = []

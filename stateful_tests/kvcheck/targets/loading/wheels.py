@@ -36,17 +36,18 @@ def fetch(project: Project, version: str) -> Path:
         _extract(project, _download(release, scratch), destination)
 
     # A wheel's native tree core is built for one Python.
-    return _cached(project, f"{version}-{sys.implementation.cache_tag}", fill)
+    return cached(project, f"{version}-{sys.implementation.cache_tag}", fill)
 
 
 def unpack(project: Project, wheel: Path) -> Path:
     """The folder in which `wheel` is unpacked, chosen by content: a rebuilt wheel gets its own."""
     with wheel.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return _cached(project, f"wheel-{digest[:16]}", lambda _, into: _extract(project, wheel, into))
+    return cached(project, f"wheel-{digest[:16]}", lambda _, into: _extract(project, wheel, into))
 
 
-def _cached(project: Project, name: str, fill: Callable[[Path, Path], None]) -> Path:
+def cached(project: Project, name: str, fill: Callable[[Path, Path], None]) -> Path:
+    """That folder of the cache. `fill` is given a scratch folder and the one to make."""
     folder = cache_directory().absolute() / project.name / name
     # Hypothesis parses every loaded module for constants, unless its path has this component.
     unpacked = folder / "site-packages"

@@ -37,7 +37,7 @@ class SGLang(Target):
         self.engine_name = PROJECT.name
         self._release = load_release(PROJECT, name)
         self._allocators = Allocators(self._release, device)
-        self.torch_pin = self._release.torch_pin
+        self.torch_pin, self.root = self._release.torch_pin, self._release.root
         # Real kernels first, since the first is the default for a trace with no `kernels` option.
         self._kernel_modes = self._allocators.kernel_modes[::-1]
         self._caches = CacheLayer(self._release, self._allocators, device)

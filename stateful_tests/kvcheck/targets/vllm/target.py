@@ -26,6 +26,7 @@ class VLLM(Target):
         super().__init__(name, device)
         self.engine_name = PROJECT.name
         self._release = load_release(PROJECT, name)
+        self.root = self._release.root
         self._modules = blamed(Modules)(self._release)
         self._refusals: set[str] = set()
 
