@@ -23,6 +23,7 @@ from kvcheck.output.text import counted, printable
 from kvcheck.search.base.fitness import check_nothing_lost
 from kvcheck.search.base.verdict import excuse_old_findings
 from kvcheck.search.baseline.update import accept_findings
+from kvcheck.search.change.causes import merge_by_cause
 from kvcheck.search.change.files import find_change
 from kvcheck.search.change.source import note_changed_lines
 from kvcheck.search.parallel import search_in_parallel
@@ -51,6 +52,7 @@ def search(settings: Settings, command: str) -> int:
             report = plan.carry_out(traces, show)
     excuse_old_findings(plan, report, traces)
     note_changed_lines(plan.target, report)
+    merge_by_cause(report)
     in_full = bool(settings.verbose)
     try:
         print(text.format_findings(report, in_full), end="", flush=True)

@@ -152,7 +152,7 @@ class BreadthFirst:
 
     def _replay(self, path: Steps) -> Lockstep:
         loaded = self.context.loaded
-        failures, divergence = replay(lockstep := loaded.start(self.setup), path)
+        failures, divergence, _ = replay(lockstep := loaded.start(self.setup), path)
         if divergence or lockstep.ended:
             reason = divergence.reason if divergence else failures[-1].violation.name
             name = loaded.target.name

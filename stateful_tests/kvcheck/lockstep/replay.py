@@ -19,6 +19,7 @@ class Divergence(NamedTuple):
 class Replay(NamedTuple):
     failures: list[Failure]
     divergence: Divergence | None = None
+    last_waits: int | None = None  # In the last step, if it ran to its end.
 
 
 def replay(
@@ -45,4 +46,4 @@ def replay(
         failures += new
         if lockstep.ended:
             break
-    return Replay(failures)
+    return Replay(failures, None, None if lockstep.ended else lockstep.waits)

@@ -40,6 +40,7 @@ class Lockstep(ABC):
         self.steps: list[Command] = []
         self.ended = False
         self.refused = 0  # The number of the latest step that the engine refused.
+        self.waits = 0  # In the latest step.
         self.reached: set[str] = set()  # Hard cases.
         self._symptoms: set[Symptom] = set()
         self._code_path = CodePath.of(self.setup)
@@ -116,7 +117,8 @@ class Lockstep(ABC):
         self.journal.done()
         if not self.ended and self._has_worked(command):
             statistics.completed.add((self._code_path, type(command)))
-        if self.monitor.syncs:
+        self.waits = len(self.monitor.syncs)
+        if self.waits:
             found += self._take_waits()
         while self.monitor.out_of_bounds:
             method, line, access = self.monitor.out_of_bounds.pop(0)

@@ -19,6 +19,7 @@ class FindingStatus(Enum):
     NEW = auto()
     ACCEPTED = auto()  # By the baseline.
     IN_BASE = auto()
+    MERGED = auto()  # Into another that is new, and has the same cause.
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Finding:
     found_after: float = 0.0  # Seconds of search.
     sightings: list[Trace] = field(default_factory=list)  # The first few, as they were met.
     changed_lines: list[SourceLine] = field(default_factory=list)  # That its trace runs.
+    merged: list["Finding"] = field(default_factory=list)
+    waits_more: bool = False  # The base waits at the same lines, but fewer times.
 
     def __post_init__(self) -> None:
         self.page_sizes.add(self.failure.trace.setup.geometry.page_size)

@@ -27,7 +27,7 @@ def export_script(path: Path, file: TraceFile, target: str | None) -> str:
     head, sound = _head(target, setup), LoadedTarget(load_target(DEFAULT, "cpu"))
     plain, _ = sound.adopt(Setup(setup.layer, setup.geometry))
     calls, helpers = write_script(sound.start(plain, watched=False), steps, shows)
-    failures, divergence = sound.replay(Trace(plain, steps))
+    failures, divergence, _ = sound.replay(Trace(plain, steps))
     if divergence:
         raise CheckError(f"{path}:{file.step_lines[divergence.step - 1]}: {divergence.reason}")
     if any(failure.ends_sequence for failure in failures):

@@ -81,6 +81,7 @@ def finding_as_json(finding: Finding, report: Report) -> Json:
         "source": [_line(line, report) for line in finding.source],
         "used_to_pass": finding.used_to_pass,
         "commoner": finding.is_commoner,
+        "merged": [finding_as_json(other, report) for other in finding.merged],
         "message": violation.sentence,
         "differences": list(map(_difference, violation.differences)),
     }

@@ -70,6 +70,11 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
         lines += ["", "The baseline accepts a fault like this, but says that these steps passed."]
     if finding.is_commoner:
         lines += ["", "The base has a fault like this, but on far fewer of the traces near it."]
+    if finding.waits_more:
+        lines += ["", "The base waits at these lines too, but fewer times in this step."]
+    if also := sorted({title(other.failure) for other in finding.merged} - {title(failure)}):
+        more = f", and {len(also) - _FINDINGS_SHOWN} more" * (len(also) > _FINDINGS_SHOWN)
+        lines += ["", f"It also shows as: {'; '.join(also[:_FINDINGS_SHOWN])}{more}"]
     if finding.trace_path is not None:
         lines += ["", _replay_command(finding, target_name, device)]
     body = textwrap.indent("\n".join(lines), "  ")
@@ -199,6 +204,11 @@ def format_cautions(report: Report) -> list[str]:
         lines.append('No sync could show, as nothing ran on the device. Are tensors on "cuda"?')
     if not all(map(report.counts, report.findings)):
         lines.append("Waste does not fail the run without a base, a baseline or --fail-on-waste.")
+    if report.base is not None and report.interrupted and report.all_findings:
+        lines.append(
+            f"Each finding was replayed on {report.base}, but not compared on other traces or by "
+            "its count of waits."
+        )
     if report.baseline.other_engines:
         lines.append(
             f"The baseline has no entry for the engine {report.info.engine}, "

@@ -3,7 +3,9 @@
 from kvcheck.model.failure import CodePath, Failure, Symptom
 from kvcheck.model.finding import Finding, FindingStatus
 from kvcheck.model.trace import Trace
-from kvcheck.search.baseline.entries import Baseline
+from kvcheck.search.base.likeness import places_on_the_base
+from kvcheck.search.base.process import BaseProcess
+from kvcheck.search.baseline.entries import Baseline, places_of
 from kvcheck.search.reducer import EFFORT, Reducer, same_fault
 from kvcheck.search.report import Report
 from kvcheck.search.trace_folder import TraceFolder
@@ -17,11 +19,13 @@ _SLOW_STEP = 10  # A `Target.step_cost` above this gets less shrinking.
 class Collector:
     """Keeps the report current, so that it holds the findings so far whenever the search stops."""
 
-    def __init__(self, worker: Worker, report: Report, out: TraceFolder | None) -> None:
+    def __init__(
+        self, worker: Worker, report: Report, out: TraceFolder | None, base: BaseProcess | None
+    ) -> None:
         self.baseline = Baseline()
         self.shrinking: Failure | None = None
         self._worker, self._report, self._out = worker, report, out
-        self._hangs_left = 0
+        self._base, self._hangs_left = base, 0
 
     def symptoms(self) -> set[tuple[CodePath, Symptom]]:
         return {(f.failure.code_path, f.failure.symptom) for f in self._report.all_findings}
@@ -38,6 +42,10 @@ class Collector:
 
     def record(self, failure: Failure, cost: float = 1, *, shrink: bool) -> None:
         if self._is_known(failure, failure.trace):
+            return
+        if self._is_on_the_base(failure):  # Shrinking it would take time, and show nobody anything.
+            (finding := Finding(failure, FindingStatus.IN_BASE)).add_sightings([failure.trace])
+            self._add(finding)
             return
         # Less where each attempt is slow, or the finding is plain from its last step alone.
         is_worth_less = failure.is_hang or cost > _SLOW_STEP or not failure.ends_sequence
@@ -59,6 +67,11 @@ class Collector:
             self.record(failure, shrink=True)
         elif not self._report.all_findings.covering(failure, used_to_pass=True):
             self._add(Finding(failure, used_to_pass=True))
+
+    def _is_on_the_base(self, failure: Failure) -> bool:
+        if self._base is None or not self.baseline.new_places(failure):
+            return False
+        return places_on_the_base(self._base, failure).issuperset(places_of(failure))
 
     def _is_known(self, failure: Failure, sighting: Trace) -> bool:
         self._report.baseline.fired.update(self.baseline.matching(failure))

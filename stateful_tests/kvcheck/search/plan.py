@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from kvcheck.model.configuration import Configuration, Selection
 from kvcheck.model.statistics import Statistics
 from kvcheck.model.trace import Trace
 from kvcheck.search.base.location import Base
+from kvcheck.search.base.process import BaseProcess
 from kvcheck.search.baseline.entries import Baseline
 from kvcheck.search.change import recorder
 from kvcheck.search.change.files import Change
@@ -67,11 +69,12 @@ class Plan:
         report = Report(self.target.name, self.target.device, [self.seed], self.waste_fails)
         report.change, report.needs_every_line = self.target.change, self.needs_every_line
         worker = Worker(self.target)
-        collector = Collector(worker, report, out)
+        base = BaseProcess(self.target, self.base) if self.base else None
+        collector = Collector(worker, report, out, base)
         loop = SearchLoop(worker, collector, report.statistics, self.retries)
         worker.on_tick = lambda: show(lambda: _status(report, loop, collector))
         try:
-            with worker:
+            with worker, base or nullcontext():
                 costs = self._inspect_target(worker, report)
                 if report.change is not None and not worker.run(_may_run, report.change):
                     report.is_untouched = True

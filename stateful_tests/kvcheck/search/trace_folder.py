@@ -9,7 +9,7 @@ from kvcheck.errors import CheckError
 from kvcheck.layers.trace_format import format_trace
 from kvcheck.model.failure import Failure
 from kvcheck.model.files import write_text
-from kvcheck.model.finding import Finding
+from kvcheck.model.finding import Finding, FindingStatus
 from kvcheck.search.report import Report
 
 
@@ -31,6 +31,9 @@ class TraceFolder:
 
     def save(self, finding: Finding, report: Report) -> None:
         """If it cannot be written, the report keeps the finding and gets the error."""
+        if finding.status is FindingStatus.IN_BASE:
+            finding.trace_path = None
+            return
         name, text = trace_file(finding.failure, report.target)
         try:
             write_text(self._path / name, text)

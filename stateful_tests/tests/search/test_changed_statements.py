@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvcheck.search.change.statements import changed_lines, changed_statements
+from kvcheck.search.change.statements import changed_lines, changed_statements, is_same_code
 
 OLD = '''\
 import os
@@ -65,7 +65,13 @@ def test_comments_docstrings_and_blank_lines_are_no_change(old, new):
     assert changed(old, new) == []
 
 
-def test_nor_are_line_endings_and_a_bom():
+def test_a_change_with_no_statement_of_its_own_is_a_change_all_the_same():
+    old = b"class Fields:\n    a: int\n"
+    assert not is_same_code(old, old + b"    b: int\n")
+    assert is_same_code(old, old + b"    # b\n")
+
+
+def test_line_endings_and_a_bom_are_no_change():
     assert changed("os", "os", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")) == []
 
 

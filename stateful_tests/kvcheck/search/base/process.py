@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from kvcheck.errors import CheckError
+from kvcheck.lockstep.replay import Replay
 from kvcheck.model.failure import Failure
 from kvcheck.model.trace import Trace
 from kvcheck.search.base.location import Base
@@ -21,20 +23,16 @@ _worker: Worker  # In the child that holds the base.
 class BaseProcess:
     def __init__(self, target: TargetSpec, base: Base) -> None:
         self._name, self._spec = base.name, replace(target, name=str(base.package), change=None)
+        self._child: Child | None = None  # It starts on first use, as most searches find nothing.
 
     def __enter__(self) -> Self:
-        self._child = Child("spawn")
-        try:
-            self._call(_open, self._spec)
-        except BaseException:
-            self._child.stop()
-            raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        with self._child, suppress(CheckError):
-            if kind is not KeyboardInterrupt:  # It may then be in the middle of a call.
-                self._call(_close)
+        if self._child is not None:
+            with self._child, suppress(CheckError):
+                if kind is not KeyboardInterrupt:  # It may then be in the middle of a call.
+                    self._call(_close)
 
     def having(self, shapes: list[Shape]) -> list[Shape]:
         return self._call(_having, shapes)
@@ -42,7 +40,11 @@ class BaseProcess:
     def replay(self, traces: Sequence[Trace], loosely: bool = True) -> list[list[Failure]]:
         return self._call(_replay, traces, loosely)
 
+    def last_waits(self, traces: Sequence[Trace]) -> list[int | None]:
+        return self._call(_last_waits, traces)
+
     def _call(self, job: Callable[..., R], *arguments: Any) -> R:
+        self._child = self._child or Child("spawn", partial(_open, self._spec))
         try:
             return self._child.call(job, *arguments)
         except CheckError as error:
@@ -52,10 +54,14 @@ class BaseProcess:
 def replay_each(
     worker: Worker, traces: Sequence[Trace], loosely: bool = True
 ) -> list[list[Failure]]:
-    return [_failures(worker, trace, loosely) for trace in traces]
+    return [_outcome(worker, trace, loosely).failures for trace in traces]
 
 
-def _failures(worker: Worker, trace: Trace, loosely: bool) -> list[Failure]:
+def last_waits(worker: Worker, traces: Sequence[Trace]) -> list[int | None]:
+    return [_outcome(worker, trace, loosely=False).last_waits for trace in traces]
+
+
+def _outcome(worker: Worker, trace: Trace, loosely: bool) -> Replay:
     """Where the base lacks one of the options, such as a built Rust core, it runs without that."""
     options = trace.setup.options
     for kept in (options, *(tuple(o for o in options if o != left_out) for left_out in options)):
@@ -63,8 +69,8 @@ def _failures(worker: Worker, trace: Trace, loosely: bool) -> list[Failure]:
             setup, _ = worker.run(LoadedTarget.adopt, replace(trace.setup, options=kept))
         except CheckError:
             continue
-        return worker.replay(Trace(setup, trace.steps), loosely).failures
-    return []  # It lacks that part, so all that is found there is new.
+        return worker.replay(Trace(setup, trace.steps), loosely)
+    return Replay([])  # It lacks that part, so all that is found there is new.
 
 
 def _open(base: TargetSpec) -> None:
@@ -74,6 +80,10 @@ def _open(base: TargetSpec) -> None:
 
 def _close() -> None:
     _worker.__exit__()
+
+
+def _last_waits(traces: Sequence[Trace]) -> list[int | None]:
+    return last_waits(_worker, traces)
 
 
 def _having(shapes: list[Shape]) -> list[Shape]:

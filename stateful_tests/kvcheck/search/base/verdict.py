@@ -15,7 +15,8 @@ from kvcheck.layers import layer_named
 from kvcheck.model.failure import Failure
 from kvcheck.model.finding import Finding, FindingStatus
 from kvcheck.model.trace import Trace
-from kvcheck.search.base.process import BaseProcess, replay_each
+from kvcheck.search.base.likeness import has_same_cause, places_on_the_base
+from kvcheck.search.base.process import BaseProcess, last_waits, replay_each
 from kvcheck.search.base.variations import variations
 from kvcheck.search.baseline.entries import places_of
 from kvcheck.search.plan import Plan
@@ -34,36 +35,68 @@ _FEWEST_NEAR, _MOST_NEAR = 24, 100
 
 
 def excuse_old_findings(plan: Plan, report: Report, out: TraceFolder | None = None) -> None:
-    """After the search, marks the findings that the base has too."""
-    if plan.base is None or report.interrupted:
+    """After the search, which has compared each finding on one trace alone."""
+    if plan.base is None:
         return
     report.base, baseline = plan.base.name, plan.baseline.for_engine(report.info.engine)
-    if not (findings := report.findings):
+    if report.interrupted or not (findings := [*report.findings, *report.also_in_base]):
         return
     try:
         with BaseProcess(plan.target, plan.base) as base, Worker(plan.target) as worker:
-            on_base, on_target = base.replay, partial(replay_each, worker)
+            on_target = partial(replay_each, worker)
             for finding in findings:
-                finding.old_places |= (old := _old_places(finding, base, on_target))
+                old = _old_places(finding, base, on_target)
+                if finding.failure.violation.category is Category.SYNC:
+                    old = _by_count_of_waits(finding, old, base, worker)
+                finding.old_places |= old
                 if finding.is_commoner:
-                    finding.failure = _only_on_the_target(finding, on_base, on_target)
-                    if out is not None:
-                        out.discard([finding])
-                        out.save(finding, report)
-                if old and old.issuperset(baseline.new_places(finding.failure)):
-                    finding.status = FindingStatus.IN_BASE
+                    finding.failure = _only_on_the_target(finding, base.replay, on_target)
+                is_old = old and old.issuperset(baseline.new_places(finding.failure))
+                finding.status = FindingStatus.IN_BASE if is_old else FindingStatus.NEW
+                if out is not None:
+                    out.discard([finding])
+                    out.save(finding, report)
     except CheckError as error:
         report.error = str(error)
     except KeyboardInterrupt:
         report.interrupted = True
 
 
+def _by_count_of_waits(
+    finding: Finding, old: set[str | None], base: BaseProcess, worker: Worker
+) -> set[str | None]:
+    """A wait whose line was split, moved or renamed is old, and one more wait is new."""
+    everywhere = set(places_of(finding.failure))
+    if old >= everywhere and layer_named(finding.failure.trace.setup.layer).has_policy:
+        return old  # A correct change of policy may call what waits more often.
+    traces = [finding.failure.trace, *sorted(finding.sightings, key=lambda t: len(t.steps))]
+    counts = list(zip(last_waits(worker, traces), base.last_waits(traces), strict=True))
+    more = [
+        trace
+        for trace, (ours, theirs) in zip(traces, counts, strict=True)
+        if ours is not None and theirs is not None and ours > theirs
+    ]
+    if not more:
+        return old if None in counts[0] else everywhere
+    if not old >= everywhere:
+        return old
+
+    def attempt(trace: Trace, best: Failure) -> Failure | None:
+        ours = next((f for f in replay_each(worker, [trace])[0] if f.explains(best)), None)
+        if ours is None or (theirs := base.last_waits([ours.trace])[0]) is None:
+            return None
+        return ours if (last_waits(worker, [ours.trace])[0] or 0) > theirs else None
+
+    if (failure := attempt(more[0], finding.failure)) is None:
+        return old
+    finding.failure, finding.waits_more = Reducer(failure, attempt, EFFORT // 10).reduce(), True
+    return set()
+
+
 def _old_places(finding: Finding, base: BaseProcess, on_target: Replays) -> set[str | None]:
     failure, on_base = finding.failure, base.replay
     layer = layer_named(failure.trace.setup.layer)
-    # Without a loop of the engine's own, what follows an illegal step is another story.
-    [there] = on_base([failure.trace], loosely=layer.iteration is not None)
-    old = {place for seen in there if _is_alike(seen, failure) for place in places_of(seen)}
+    old = places_on_the_base(base, failure)
     # A line that waits does so on every trace that reaches it. A hang takes too long to sample. And
     # a baseline's passing trace is near an old fault by its making.
     is_exact = (
@@ -75,11 +108,7 @@ def _old_places(finding: Finding, base: BaseProcess, on_target: Replays) -> set[
     def struck(replays: Replays, traces: Sequence[Trace]) -> list[set[str | None]]:
         """For each trace, the requests that the fault strikes. None for a fault that names none."""
         return [
-            {
-                f.violation.differences[0].subject.request
-                for f in seen
-                if _has_same_cause(f, failure)
-            }
+            {f.violation.differences[0].subject.request for f in seen if has_same_cause(f, failure)}
             for seen in replays(traces)
         ]
 
@@ -111,8 +140,8 @@ def _only_on_the_target(finding: Finding, on_base: Replays, on_target: Replays) 
     """Shrinking may have led the finding into the old fault. This trace passes on the base."""
 
     def attempt(trace: Trace, best: Failure) -> Failure | None:
-        ours = next((seen for seen in on_target([trace])[0] if _has_same_cause(seen, best)), None)
-        is_old = ours and any(_has_same_cause(seen, best) for seen in on_base([ours.trace])[0])
+        ours = next((seen for seen in on_target([trace])[0] if has_same_cause(seen, best)), None)
+        is_old = ours and any(has_same_cause(seen, best) for seen in on_base([ours.trace])[0])
         return None if is_old else ours
 
     for trace in sorted([finding.failure.trace, *finding.sightings], key=lambda t: len(t.steps)):
@@ -131,16 +160,3 @@ def _near(traces: Sequence[Trace]) -> list[Trace]:
         near.append(trace)
         steps += len(trace.steps)
     return near
-
-
-def _is_alike(one: Failure, other: Failure) -> bool:
-    """Of two failures of one trace. An engine's own loop may get there in more steps or fewer."""
-    if layer_named(one.trace.setup.layer).iteration:
-        return one.symptom[:2] == other.symptom[:2]
-    same_step = len(one.trace.steps) == len(other.trace.steps)
-    return one.symptom[:2] == other.symptom[:2] and (same_step or not one.ends_sequence)
-
-
-def _has_same_cause(one: Failure, other: Failure) -> bool:
-    in_its_situation = not other.ends_sequence or one.situation >= other.situation
-    return one.symptom[:2] == other.symptom[:2] and one.places >= other.places and in_its_situation

@@ -93,7 +93,7 @@ def _emit_candidates(loaded: LoadedTarget, fault: Failure, seed: int) -> None:
 
 def _replay(loaded: LoadedTarget, trace: Trace, fault: Failure) -> Passing | None:
     lockstep, candidates = loaded.start(trace.setup), list[Passing | None]()
-    failures, divergence = replay(
+    failures, divergence, _ = replay(
         lockstep,
         trace.steps,
         before=lambda c, situation: candidates.append(_if_it_passes(lockstep, c, situation, fault)),

@@ -8,10 +8,16 @@ from pathlib import Path
 
 from kvcheck.errors import CheckError
 from kvcheck.search.base.location import Base
-from kvcheck.search.change.statements import Statement, changed_lines, changed_statements
+from kvcheck.search.change.statements import (
+    Statement,
+    changed_lines,
+    changed_statements,
+    is_same_code,
+)
 from kvcheck.targets.loading.project import Project
 
 _NATIVE = {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hip", ".hpp", ".rs"}
+_NEVER_READ = {".md", ".pyc", ".pyi", ".rst"}
 _GENERATED = "_version.py"
 
 
@@ -19,8 +25,9 @@ _GENERATED = "_version.py"
 class Change:
     project: Project = field(compare=False)
     package: Path
-    python: Mapping[Path, list[Statement]]  # A file whose code has only been deleted has none.
+    python: Mapping[Path, list[Statement]]  # It may be empty, as for a deleted file.
     native: Mapping[Path, list[int]]
+    has_data: bool  # Another file of the package has changed, which its code may read.
 
     def module_of(self, path: Path) -> str:
         parts = path.relative_to(self.package.parent).with_suffix("").parts
@@ -28,7 +35,7 @@ class Change:
 
 
 def find_change(base: Base) -> Change:
-    package, python, native = base.target_package, {}, {}
+    package, python, native, has_data = base.target_package, {}, {}, False
     try:
         for path, old in _older_versions(base):
             new = path.read_bytes() if path.is_file() else b""
@@ -38,11 +45,13 @@ def find_change(base: Base) -> Change:
                 native[path] = changed_lines(old, new)
             elif path.suffix == ".so":
                 native[path] = [1]
-            elif (statements := _statements(path, old, new)) or not new.strip():
+            elif path.suffix != ".py":
+                has_data = True
+            elif (statements := _statements(path, old, new)) or not is_same_code(old, new):
                 python[path] = statements
     except OSError as error:
         raise CheckError(f"cannot read {error.filename}: {error.strerror}") from error
-    return Change(base.project, package, python, native)
+    return Change(base.project, package, python, native, has_data)
 
 
 def _statements(path: Path, old: bytes, new: bytes) -> list[Statement]:
@@ -57,8 +66,8 @@ def _older_versions(base: Base) -> Iterator[tuple[Path, bytes]]:
     package = base.target_package
 
     def counts(path: Path) -> bool:
-        is_python = path.suffix == ".py" and path.is_relative_to(package)
-        return (is_python and path.name != _GENERATED) or path.suffix in (*_NATIVE, ".so")
+        is_read = path.suffix not in _NEVER_READ and path.name != _GENERATED
+        return path.suffix in _NATIVE or (is_read and path.is_relative_to(package))
 
     if revision := base.revision:
         yield from ((p, revision.content(p)) for p in revision.touched_files() if counts(p))

@@ -12,7 +12,7 @@ from kvcheck.targets.loading.release import has_run
 
 def may_run(change: Change) -> bool:
     """Ask in a worker that has built an engine of each kind, and so has imported what they need."""
-    if change.native:  # It may have been built into something that is loaded.
+    if change.native or change.has_data:  # What is loaded may be built from that, or read it.
         return True
     changed = set(map(change.module_of, change.python))
     loaded = {n: m for n, m in list(sys.modules.items()) if has_run(change.project, n)}

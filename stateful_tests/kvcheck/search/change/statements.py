@@ -38,6 +38,10 @@ def changed_statements(old: bytes, new: bytes, name: str) -> list[Statement]:
     return [statement for statement in dict.fromkeys(found) if statement]
 
 
+def is_same_code(old: bytes, new: bytes) -> bool:
+    return list(_code_lines(old).values()) == list(_code_lines(new).values())
+
+
 def changed_lines(old: bytes, new: bytes) -> list[int]:
     """Of a file in another language."""
     matcher = SequenceMatcher(None, old.splitlines(), new.splitlines())

@@ -29,7 +29,7 @@ def replay(loaded, steps=FILLS_THE_POOL):
 
 def test_its_page_0_is_no_padding_unless_it_says_so():
     steps = "submit a 0*7\nsubmit b 1*7\n1-8. step"
-    assert replay(load(), steps) == ([], None)
+    assert replay(load(), steps) == ([], None, 0)
     [failure] = replay(load("page_sizes =", "first_page = 1\n    page_sizes ="), steps).failures
     assert failure.violation.name == "page.invalid"
 
