@@ -75,6 +75,7 @@ class Layer:
     syntax: Syntax
     lockstep: "type[Lockstep]"
     rules: FailureRules = field(default_factory=FailureRules)
+    played: str = "direct calls"  # What kvcheck plays, and so what has caused a finding.
     has_window: bool = False
     # The engine's choices decide which traces meet a fault, so a correct change can move one.
     has_policy: bool = False

@@ -159,11 +159,14 @@ def format_summary(report: Report, in_full: bool = True) -> str:
 
     lines += _explorations(report)
     if report.findings:
-        rows = [("category", "variant", "page size", "steps", "finding")]
+        rows = [("category", "caused by", "variant", "page size", "steps", "finding")]
         for finding in report.findings:
             failure, sizes = finding.failure, _listed(sorted(finding.page_sizes))
             variant, length = failure.trace.setup.geometry.variant, str(finding.length)
-            rows.append((failure.violation.category, variant, sizes, length, title(failure)))
+            played = layer_named(failure.trace.setup.layer).played
+            rows.append(
+                (failure.violation.category, played, variant, sizes, length, title(failure))
+            )
         table = _table(rows)
         if not in_full and (hidden := len(report.findings) - _FINDINGS_LISTED) > 0:
             table[1 + _FINDINGS_LISTED :] = [f"  and {hidden} more"]

@@ -62,6 +62,7 @@ LAYER = Layer(
     syntax=Syntax(c.SCHEDULER_COMMANDS, {Tokens: TOKENS}),
     lockstep=SchedulerLockstep,
     rules=_Rules(),
+    played="a client",
     has_window=True,
     has_policy=True,
     iteration=c.Step(),

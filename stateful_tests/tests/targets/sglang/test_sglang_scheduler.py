@@ -23,14 +23,16 @@ SCHEDULER = "srt/managers/scheduler.py"
 STALLS = {"prompt-nearly-fills-the-pool", "prompt-above-the-swa-pool", "chunk-keeps-its-window"}
 STALLS |= {"abort-lost-in-a-pause"}
 EARLY = "answer-before-the-prompts-end"
+CUT = "two-prompts-cut-by-the-swa-pool"
 SHOWN = {
-    "0.5.20": {*STALLS, "short-checkpoint", "output-after-a-refusal", EARLY},
-    "0.5.21": {*STALLS, "short-checkpoint", "output-after-a-refusal"},
-    "0.5.22": {*STALLS, "short-checkpoint"},
-    "0.5.23": STALLS,
+    "0.5.20": {*STALLS, "short-checkpoint", "output-after-a-refusal", EARLY, CUT},
+    "0.5.21": {*STALLS, "short-checkpoint", "output-after-a-refusal", CUT},
+    "0.5.22": {*STALLS, "short-checkpoint", CUT},
+    "0.5.23": {*STALLS, CUT},
     "1.0.1": {*STALLS, "ignore-eos-is-never-admitted"},
 }
 DIRECTLY = {
+    CUT: "a is answered after 3 of its 4 tokens",
     EARLY: "b is answered after 12 of its 13 tokens",
     "abort-lost-in-a-pause": "a finished; b finished",
     "short-checkpoint": "SGLang raises: pool memory leak detected",
