@@ -26,6 +26,11 @@ runs:
         "$PYTHON" -m venv "$RUNNER_TEMP/kvcheck"
         "$RUNNER_TEMP/kvcheck/bin/pip" install --quiet torch --index-url https://download.pytorch.org/whl/cpu
         "$RUNNER_TEMP/kvcheck/bin/pip" install --quiet "${GITHUB_ACTION_PATH}[triton]"
+    - uses: actions/cache@v4
+      with:
+        path: ${{ runner.temp }}/kvcheck-corpus
+        key: kvcheck-corpus-${{ github.run_id }}-${{ github.run_attempt }}-${{ strategy.job-index }}
+        restore-keys: kvcheck-corpus-
     - name: Check the change
       shell: bash
       env:

@@ -102,6 +102,14 @@ class AllocatorOracle(AllocatorState):
                     for slot in where.nonzero()[0][: properties.MOST_DIFFERENCES]
                 )
 
+    def trust(self, snapshot: AllocatorSnapshot) -> None:
+        """Adopt the free pages and the mapping, unjudged."""
+        self.full.trust(snapshot.free)
+        if self.geometry.hybrid:
+            self.swa.trust(snapshot.swa_free)
+            self.check_mapping_size(snapshot.mapping)
+            self.mapping[:] = snapshot.mapping
+
     def _judge_refusal(self, command: c.Command, after: AllocatorSnapshot) -> None:
         try:
             self.compare(after)

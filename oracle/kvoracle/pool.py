@@ -55,6 +55,13 @@ class Pool:
     def put_all(self, old_state: int, new_state: int) -> None:
         self.state = self.state.replace(bytes([old_state]), bytes([new_state]))
 
+    def trust(self, free_list: Sequence[int]) -> None:
+        """Those pages are free, and the others held."""
+        state = np.full(len(self.state), HELD, np.uint8)
+        state.put(free_list, FREE, mode="clip")
+        state[0] = PADDING
+        self.state = bytearray(state)
+
     def end_group(self) -> None:
         self.put_all(PENDING, FREE)
         self.put_all(PENDING_REPEATABLE, FREE)

@@ -33,6 +33,8 @@ class Data:
             np.zeros(len(pool.state) * state.page_size, np.uint64)
             for pool in (state.pools.full, state.pools.swa)
         )
+        # By page, so that forgetting costs no more than writing did.
+        self._written = [np.zeros(len(p.state), bool) for p in (state.pools.full, state.pools.swa)]
 
     def write(self, request: Request, positions: range) -> None:
         """Positions past the known tokens are drafts, which no one may read."""
@@ -40,15 +42,22 @@ class Data:
         known = tags_of(request.tokens)[positions.start : positions.stop]
         tags[: len(known)] = known
         slots = list(request.row.slots[positions.start : positions.stop])
-        self._full[slots] = tags
         if self._state.geometry.hybrid:
-            self._swa[self._state.pools.mapping[slots]] = tags
+            self.put(
+                slots, self._state.pools.mapping.take(slots, mode="wrap").tolist(), (tags, tags)
+            )
+        else:
+            self.put(slots, [], (tags, _NOTHING))
 
     def get(self, full: list[int], swa: list[int]) -> list[Tags]:
         return [self._full.take(full, mode="wrap"), self._swa.take(swa, mode="wrap")]
 
     def put(self, full: list[int], swa: list[int], tags: Sequence[Tags | int]) -> None:
-        self._full[full], self._swa[swa] = tags
+        sides = zip((self._full, self._swa), self._written, (full, swa), tags, strict=True)
+        for contents, written, slots, its_tags in sides:
+            places = np.array(slots, np.int64) % len(contents)  # They may not be judged yet.
+            contents[places] = its_tags
+            written[places // self._state.page_size] = True
 
     def after_writing(self, writes: Iterable[tuple[list[int], list[int], list[Tags]]]) -> "Data":
         """A copy, with those arguments of `put` carried out."""
@@ -61,8 +70,10 @@ class Data:
     def forget_freed(self) -> None:
         """Clears freed pages' tags, or one reused without a write would seem to hold good data."""
         pools = self._state.pools
-        for tags, pool in ((self._full, pools.full), (self._swa, pools.swa)):
-            tags.reshape(len(pool.state), -1)[np.array(pool.state) != HELD] = _NOTHING
+        sides = zip((self._full, self._swa), self._written, (pools.full, pools.swa), strict=True)
+        for contents, written, pool in sides:
+            freed = (written & (np.frombuffer(bytes(pool.state), np.uint8) != HELD)).nonzero()
+            contents.reshape(len(written), -1)[freed], written[freed] = _NOTHING, False
 
     def judge_request(self, name: str, request: Request, first_query: int) -> None:
         """Read all that attention would, for the queries from that position on."""

@@ -8,10 +8,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from kvoracle.allocator import AllocatorSnapshot
 from kvoracle.commands import AnyFree, Shape, Side
 from kvoracle.geometry import Geometry, Variant
 from kvoracle.legality import PAGE_HELD, PEER_MAPPED, PEER_RELEASED
+from kvoracle.pool import SHORT_FREE_LIST
 
 
 def judge_free(
@@ -26,7 +29,8 @@ def judge_free(
         return []
     # An SWA-only free uses a full slot just to find its peer, so that slot may have gone first.
     named = set() if geometry.hybrid and kind.side is Side.SWA else {s // size for s in slots}
-    free = named.intersection(before.free)
+    is_short = len(listed := before.free) <= SHORT_FREE_LIST
+    free = named.intersection(listed if is_short else np.asarray(listed)[np.isin(listed, [*named])])
     broken = {
         PAGE_HELD: [s for s in slots if s // size in free or not 0 < s // size <= geometry.pages]
     }

@@ -3,6 +3,9 @@
 Safety is demanded. Policy (victims, node boundaries, margins, when a floor advances) is the
 target's: each part of its snapshot is first judged, and then adopted as the oracle's state. The
 functions named `judge_*` and `read_*` change nothing.
+
+A step that is not `whole` judges the command's own outcome, and takes the pools on trust. Who owns
+each page, the locks and the data then wait for the next whole comparison.
 """
 
 from collections.abc import Iterator, Sequence
@@ -43,7 +46,13 @@ class CacheOracle(CacheState):
             require(command.allowed_in_group, f"{command.verb} does not come inside a free group")
         command.require(self)
 
-    def step(self, command: CacheCommand, result: Result, after: CacheSnapshot) -> list[Violation]:
+    def compare(self, snapshot: CacheSnapshot) -> None:
+        """A whole comparison between two commands."""
+        self.step(_NoCommand(), None, snapshot)
+
+    def step(
+        self, command: CacheCommand, result: Result, after: CacheSnapshot, whole: bool = True
+    ) -> list[Violation]:
         """Take a legal command as the target did. Raises what is unsafe, and returns the waste."""
         before, ended = self.table, list[CopyRecord]()
         if after.host is not None:
@@ -61,8 +70,10 @@ class CacheOracle(CacheState):
         judge_rows(self, effect, after)
         for name, request in self.requests.items():
             request.row = after.rows[name]
-        _adopt_tier(self, after, unlocks=effect.unlocks or bool(ended))
-        self._run_the_model(effect, result)
+        _adopt_tier(self, after, whole, unlocks=effect.unlocks or bool(ended))
+        self._write(effect, result)
+        if whole:
+            self._read(effect)
         prefixes.judge_sizes(self, after)
         prefixes.judge_eviction(self, effect.eviction, before)
         judge_answers(self, after.answers, command.due_answers(self, effect, before))
@@ -70,15 +81,15 @@ class CacheOracle(CacheState):
         if self._in_flight and after.host is not None:
             host_before = self.host_tier.table
             with _on_the_host():
-                self._adopt_host(self._in_flight, effect, after.host, unlocks=bool(ended))
+                self._adopt_host(self._in_flight, effect, after.host, whole, unlocks=bool(ended))
             host.judge_nothing_lost(self, effect, ended, (before, host_before))
             waste += host.judge_waste(self, effect, ended, before)
         for insert in effect.inserts if self.caches_prefixes else ():
             waste += prefixes.judge_insert(self, insert)
         return waste
 
-    def _run_the_model(self, effect: Effect, result: Result) -> None:
-        """Write what the step computes, then read all that attention would."""
+    def _write(self, effect: Effect, result: Result) -> None:
+        """What the step computes."""
         if isinstance(result, Sequence) and list(result) != (due := filled_slots(self, effect)):
             raise properties.AllocLayout([("slots to write", due, list(result))])
         self._data.forget_freed()
@@ -87,6 +98,9 @@ class CacheOracle(CacheState):
             if filled:
                 start = request.row.protected if change.refills else filled.start
                 self._data.write(request, range(start, filled.stop))
+
+    def _read(self, effect: Effect) -> None:
+        """All that attention would."""
         for name, request in self.requests.items():
             of_this_step = effect.rows[name].first_query if name in effect.rows else None
             queries = request.row.committed - 1, of_this_step, self.first_query_in_flight(name)
@@ -94,20 +108,35 @@ class CacheOracle(CacheState):
         self._data.judge_cache()
 
     def _adopt_host(
-        self, in_flight: CopiesInFlight, effect: Effect, after: CacheSnapshot, *, unlocks: bool
+        self,
+        in_flight: CopiesInFlight,
+        effect: Effect,
+        after: CacheSnapshot,
+        whole: bool,
+        *,
+        unlocks: bool,
     ) -> None:
         tier, before = self.host_tier, self.host_tier.table
         tier.shared = self.table if self.copy_policy.host_extends_device else {}
-        _adopt_tier(tier, after, unlocks=unlocks)
+        _adopt_tier(tier, after, whole, unlocks=unlocks)
         in_flight.host_data.forget_freed()
-        host.judge_data(in_flight)
+        if whole:
+            host.judge_data(in_flight)
         prefixes.judge_sizes(tier, after)
         prefixes.judge_eviction(tier, effect.host_eviction, before)
 
 
-def _adopt_tier(tier: CacheState, after: CacheSnapshot, *, unlocks: bool) -> None:
+class _NoCommand(CacheCommand):
+    def apply(self, state: CacheState, after: CacheSnapshot) -> Effect:
+        return Effect()
+
+
+def _adopt_tier(tier: CacheState, after: CacheSnapshot, whole: bool, *, unlocks: bool) -> None:
     """Adopts a tier's prefixes and page owners, then checks its pools and locks against them."""
-    before, tier.table = tier.table, prefixes.read_table(tier, after)
+    before, tier.table = tier.table, prefixes.read_table(tier, after, whole)
+    if not whole:
+        tier.pools.trust(after.allocator)
+        return
     tier.adopt(read_owners(tier, after))
     tier.pools.compare(after.allocator)
     judge_locks(tier, before, unlocks=unlocks)

@@ -9,6 +9,7 @@
 """
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from kvoracle import properties, subjects
 from kvoracle.cache.effect import Eviction, Insert
@@ -19,9 +20,11 @@ from kvoracle.properties import Violation
 from kvoracle.subjects import Subject
 
 
-def read_table(state: CacheState, after: CacheSnapshot) -> Table:
+def read_table(state: CacheState, after: CacheSnapshot, whole: bool) -> Table:
+    if not whole and list(after.pages) == list(state.table.values()):
+        return state.table
     size, table = state.page_size, {page.prefix: page for page in after.pages}
-    for page in after.pages:
+    for page in (p for p in after.pages if whole or state.table.get(p.prefix) is not p):
         key, end = page.prefix, state.end_of(page.prefix)
         is_whole = len(page.slots) == size or (not page.slots and key in state.shared)
         has_parent = end == size or key[:-size] in table or key[:-size] in state.shared
@@ -45,7 +48,7 @@ def judge_sizes(state: CacheState, after: CacheSnapshot) -> None:
         "full_protected": len(pages) - full_evictable,
         "swa_available": state.pools.swa.free_count(),
         "swa_evictable": swa_evictable,
-        "swa_protected": sum(page.live for page in pages) - swa_evictable,
+        "swa_protected": sum(map(attrgetter("live"), pages)) - swa_evictable,
     }
     rows = [(name, expected[name] * state.page_size, size) for name, size in after.sizes.items()]
     if wrong := [(Subject(n, quantity=n), due, size) for n, due, size in rows if due != size]:

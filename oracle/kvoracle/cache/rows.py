@@ -21,7 +21,7 @@ def judge_rows(state: CacheState, effect: Effect, after: CacheSnapshot) -> None:
         for name in state.requests:
             if name in effect.rows:
                 _judge_changed(state, name, after.rows[name], effect.rows[name])
-            else:
+            elif after.rows[name] is not state.requests[name].row:
                 _judge_untouched(state, name, after.rows[name])
     except properties.RowChanged as change:
         if effect.refused:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
 from typing import NamedTuple
 
 from kvoracle import subjects
@@ -76,6 +77,7 @@ class CacheState:
         self.copies: dict[str, Copy] = {}
         self.copy_policy = CopyPolicy()
         self.shared: Table = {}  # The device's table, in a host that extends it.
+        self._counted = self.table, self.shared, (0, 0)  # A table is replaced, and never changed.
 
     def adopt(self, holdings: Holdings) -> None:
         """A page that has lost its owner is free, or inside a group pending."""
@@ -144,8 +146,15 @@ class CacheState:
 
     def longest_match(self, tokens: bytes, spare: bool = True) -> int:
         """With `spare` it leaves out the last token, which is computed for its logits."""
-        lengths = range(0, max(0, self.end_of(tokens) - spare) + 1, self.page_size)
-        return next(length for length in reversed(lengths) if self.is_valid_match(tokens, length))
+        longest = live_from = 0
+        for key in takewhile(self.holds, self.path(tokens, self.end_of(tokens) - spare)):
+            if not self.has_peers(key):
+                live_from = self.end_of(key)
+            if not self.geometry.hybrid or live_from <= max(
+                0, self.end_of(key) - self.geometry.window
+            ):
+                longest = self.end_of(key)
+        return longest
 
     def has_room_for(self, tokens: bytes, length: int, source: "CacheState") -> bool:
         """For a copy that makes this a valid match, by evicting anything else that is unlocked."""
@@ -171,12 +180,19 @@ class CacheState:
 
     def evictable(self, sparing: Container[bytes] = ()) -> tuple[int, int]:
         """Unlocked cached pages, of the full pool and of the SWA pool."""
+        table, shared, counts = self._counted
+        if not sparing and table is self.table and shared is self.shared:
+            return counts
         pages = [
             p for key, p in self.table.items() if key not in sparing and key not in self.shared
         ]
-        return sum(not p.full_locked for p in pages), sum(
-            p.live and not p.swa_locked for p in pages
+        counts = (
+            sum(not p.full_locked for p in pages),
+            sum(p.live and not p.swa_locked for p in pages),
         )
+        if not sparing:
+            self._counted = self.table, self.shared, counts
+        return counts
 
     def freed_since(self, before: Table) -> tuple[int, int]:
         """The cached tokens that have gone, from the full pool and from the SWA pool."""

@@ -16,33 +16,36 @@ from kvcheck.model.configuration import Configuration
 from kvcheck.model.files import check_writable, write_text
 from kvcheck.model.finding import Finding, Findings
 from kvcheck.output import text
+from kvcheck.output.calls import format_calls
 from kvcheck.output.json_report import finding_as_json, report_as_json, write_json
 from kvcheck.output.junit import format_junit
 from kvcheck.output.page import write_page
 from kvcheck.output.text import counted, printable
+from kvcheck.search.aim.corpus import write_corpus
 from kvcheck.search.base.fitness import check_nothing_lost
 from kvcheck.search.base.verdict import excuse_old_findings
 from kvcheck.search.baseline.update import accept_findings
 from kvcheck.search.change.causes import merge_by_cause
-from kvcheck.search.change.files import find_change
-from kvcheck.search.change.source import note_changed_lines
 from kvcheck.search.parallel import search_in_parallel
 from kvcheck.search.plan import Plan
 from kvcheck.search.report import Report, TargetInfo
+from kvcheck.search.source import calls_by_step
 from kvcheck.search.trace_folder import TraceFolder
 from kvcheck.search.worker import Worker
 from kvcheck.settings.declaration import DEFAULT_OUT, Settings
-from kvcheck.settings.planning import plan_of, target_of
+from kvcheck.settings.planning import plan_of, target_of, with_change
 from kvcheck.targets.loaded import LoadedTarget
+from kvoracle.properties import CrashDied, CrashHang
 
 
 def search(settings: Settings, command: str) -> int:
     drivers = {"run": Run(), "soak": Soak(settings.depth), "explore": Explore(settings.depth)}
-    plan, out = plan_of(settings, drivers[command]), settings.out or DEFAULT_OUT
+    plan, out = (
+        with_change(plan_of(settings, drivers[command]), settings),
+        settings.out or DEFAULT_OUT,
+    )
     updated = settings.baseline if settings.update_baseline else None
     _check_outputs(settings, out / "any.trace", updated)
-    if plan.base is not None:
-        plan = replace(plan, target=replace(plan.target, change=find_change(plan.base)))
     check_nothing_lost(plan)
     traces = TraceFolder(out)
     with progress_display(plan.budget) as show:
@@ -51,7 +54,8 @@ def search(settings: Settings, command: str) -> int:
         else:
             report = plan.carry_out(traces, show)
     excuse_old_findings(plan, report, traces)
-    note_changed_lines(plan.target, report)
+    if plan.corpus is not None:
+        write_corpus(plan.corpus, report.statistics.corpus)
     merge_by_cause(report)
     in_full = bool(settings.verbose)
     try:
@@ -96,6 +100,9 @@ def replay(settings: Settings, path: Path, debugs: bool = False) -> int:
         statistics.seconds = time.monotonic() - began
         shape = setup.layer, setup.geometry.variant, setup.geometry.page_size
         statistics.steps_by_configuration[Configuration(*shape, setup.options)] = worker.step_count
+        is_lost = any(isinstance(f.violation, CrashDied | CrashHang) for f in outcome.failures)
+        if settings.verbose and not is_lost and not (outcome.divergence and not worker.step_count):
+            print(format_calls(trace, worker.run(calls_by_step, trace)))
         waste_fails, details, root = worker.run(_about_target)  # Now that it has built an engine.
     statistics.details.update(details)
     report.info = TargetInfo(root=root)

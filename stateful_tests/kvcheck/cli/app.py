@@ -70,7 +70,7 @@ def explore(**given: Any) -> int:
 
 
 @app.command()
-@taking({"target", "device", "option", "fail_on_waste", "hang_seconds", *_REPORTS})
+@taking({"target", "device", "option", "fail_on_waste", "hang_seconds", "verbose", *_REPORTS})
 def replay(
     trace: TraceArgument,
     pdb: Annotated[
@@ -80,7 +80,7 @@ def replay(
 ) -> int:
     """Run a trace on any target. It ends as PASSED, FAILED or DIVERGED."""
     # A trace has its own options, and a search's reports must not be overwritten.
-    settings = find_defaults().without("option", *_REPORTS).fill(settings_from(given))
+    settings = find_defaults().without("option", "verbose", *_REPORTS).fill(settings_from(given))
 
     from kvcheck.cli import actions
 

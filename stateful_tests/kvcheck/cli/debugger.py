@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from kvcheck.lockstep.replay import replay
+from kvcheck.lockstep.source_lines import is_engines
 from kvcheck.model.failure import Failure
 from kvcheck.model.trace import Trace
 from kvcheck.search.worker import TargetSpec
@@ -13,8 +14,6 @@ from kvcheck.targets import load_target
 from kvcheck.targets.loaded import LoadedTarget
 from kvoracle import Violation, properties
 from kvoracle.subjects import SourceLine
-
-_NOT_THE_ENGINE = "kvcheck", "kvoracle", "torch", "numpy", "greenlet", *sys.stdlib_module_names
 
 
 def debug(target: TargetSpec, trace: Trace, failure: Failure | None) -> None:
@@ -54,9 +53,7 @@ class _Debugger(pdb.Pdb):
         self._first_stop = first_stop
 
     def stop_here(self, frame: FrameType) -> bool:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_ENGINE:
-            return False
-        return super().stop_here(frame)
+        return is_engines(frame) and super().stop_here(frame)
 
     def user_call(self, frame: FrameType, argument_list: None) -> None:
         if self._first_stop is None:

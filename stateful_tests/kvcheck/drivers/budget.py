@@ -21,8 +21,8 @@ class Budget:
 class Shares:
     """How a budget is divided: by what steps cost, and not by the clock, so that a seed repeats."""
 
-    def __init__(self, costs: dict[Configuration, float], budget: Budget) -> None:
-        self.costs = costs
+    def __init__(self, costs: dict[Configuration, float], budget: Budget, seed: int) -> None:
+        self.costs, self.seed = costs, seed
         self.weights = {c: weight_of(c) / cost for c, cost in costs.items()}
         self.steps_left = dict.fromkeys(costs, math.inf)
         self.steps = budget.steps  # In all.
@@ -30,6 +30,7 @@ class Shares:
             self.weights = _fixed_work(costs, budget.work)
             self.steps_left = dict(self.weights)
             self.steps = sum(self.steps_left.values())
+        self.fair_share = self.steps / len(costs)
 
 
 class RoundRobin:

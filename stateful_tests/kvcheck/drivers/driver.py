@@ -21,6 +21,7 @@ class Task:
     configuration: Configuration
     step_count: float
     watched: bool = True
+    records: bool = False  # The lines that it runs, even if every changed one has run before.
     seed: int = 0
     seconds: float = math.inf
     excluded: set[Exclusion] = field(default_factory=set)

@@ -63,17 +63,17 @@ class _FailureWatcher:
     def __init__(self, context: TaskContext) -> None:
         self.shortest: Failure | None = None
         self._context = context
-        self._cost = layer_named(context.task.configuration.layer).replay_cost
+        self._layer = layer_named(context.task.configuration.layer)
         self._shrinking_left = 0.0
 
     def start(self, setup: Setup) -> Lockstep:
-        self._shrinking_left -= self._cost(0)
+        self._shrinking_left -= self._layer.replay_cost(0)
         if self.shortest and self._shrinking_left < 0:
             raise _Stop
         return self._context.loaded.start(setup)
 
     def before_call(self) -> None:
-        self._shrinking_left -= self._cost(1) - self._cost(0)
+        self._shrinking_left -= self._layer.step_cost
         if self._shrinking_left < 0 if self.shortest else self._context.is_spent():
             raise _Stop
 

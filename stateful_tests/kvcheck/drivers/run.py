@@ -16,25 +16,32 @@ from kvcheck.layers import layer_named
 from kvcheck.model.configuration import Configuration
 from kvcheck.model.statistics import Statistics
 
-_LENGTH = 50
-_TASK_STEPS = 4 * _LENGTH
+LENGTH = 50
+_TASK_STEPS = 4 * LENGTH
 _MACHINE_EVERY = 4  # Of one configuration's tasks.
 
 
 class Run(Driver):
     def tasks(self, shares: Shares, so_far: Statistics) -> Iterator[Task]:
-        costs, turns, done = shares.costs, RoundRobin(shares), Counter[Configuration]()
-        fair_share = min(_TASK_STEPS, max(10, shares.steps / len(costs)))
-        order = {configuration: index for index, configuration in enumerate(costs)}
+        turns, done = RoundRobin(shares), Counter[Configuration]()
         while True:
             configuration = turns.next()
-            # The first is short, so that every configuration is reached early on.
-            steps = _TASK_STEPS if done[configuration] else _LENGTH
-            step_count = int(min(fair_share, steps, max(20, 3 * steps / costs[configuration])))
-            step_count *= (factor := layer_named(configuration.layer).length_factor)
-            turns.charge(configuration, step_count)
+            task = next_task(shares, configuration, done[configuration])
+            turns.charge(configuration, task.step_count)
             done[configuration] += 1
-            # Staggered, so that the machines have their share of a short run too.
-            is_machine = (done[configuration] + order[configuration]) % _MACHINE_EVERY == 0
-            job = run_machine if is_machine else partial(run_sequences, length=_LENGTH * factor)
-            yield Task(job, configuration, step_count)
+            yield task
+
+
+def task_steps(shares: Shares, configuration: Configuration, is_first: bool) -> int:
+    """The first is short, so that every configuration is reached early on."""
+    steps, fair_share = LENGTH if is_first else _TASK_STEPS, max(10, shares.fair_share)
+    step_count = min(fair_share, steps, max(20, 3 * steps / shares.costs[configuration]))
+    return int(step_count) * layer_named(configuration.layer).length_factor
+
+
+def next_task(shares: Shares, configuration: Configuration, tasks_done: int) -> Task:
+    # Staggered, so that the machines have their share of a short run too.
+    turn = 1 + tasks_done + list(shares.costs).index(configuration)
+    length = LENGTH * layer_named(configuration.layer).length_factor
+    job = run_machine if turn % _MACHINE_EVERY == 0 else partial(run_sequences, length=length)
+    return Task(job, configuration, task_steps(shares, configuration, not tasks_done))

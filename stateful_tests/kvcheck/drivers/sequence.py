@@ -1,16 +1,19 @@
 """Random sequences from a plain seed, which are quicker than a machine's."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import chain, islice
 
 from kvcheck.drivers.driver import TaskContext
 from kvcheck.errors import CheckError, StartUpRefused
 from kvcheck.layers import layer_named
 from kvcheck.lockstep.choices import Choices, SeededChoices
 from kvcheck.lockstep.generator import Propose, Proposer, draw_settings
-from kvcheck.lockstep.step import Lockstep
+from kvcheck.lockstep.step import LIGHT_STEPS, Lockstep
 from kvcheck.model.configuration import Configuration, Setup
 from kvcheck.model.failure import Exclusion, Failure, Situation
+from kvcheck.model.trace import Steps
 from kvcheck.targets.loaded import LoadedTarget
 from kvoracle.commands import Command
 
@@ -31,34 +34,74 @@ class RandomSequence:
         watched: bool = True,
         favoured: tuple[type[Command], ...] = (),
         avoided: Iterable[frozenset[str]] = (),
+        setup: Setup | None = None,
     ) -> None:
+        """It draws a setup unless it is given one, which the engine's start-up may refuse."""
+        self._loaded = loaded
         self._layer = layer = layer_named(configuration.layer)
-        self.lockstep = _start(loaded, configuration, choices, watched, avoided)
+        self.lockstep = (
+            loaded.start(setup, watched)
+            if setup
+            else _start(loaded, configuration, choices, watched, avoided)
+        )
         self._generator = layer.generator(self.lockstep.oracle)
         self._choices, self._excluded, self._favoured = choices, excluded, favoured
         self._breaks_contracts = configuration.breaks_contracts
         self.reweight()
 
     def run(
-        self, length: int, is_spent: Callable[[], bool] = lambda: False, breach_odds: int = 10
+        self,
+        length: int,
+        is_spent: Callable[[], bool] = lambda: False,
+        breach_odds: int = 10,
+        opening: Steps = (),
     ) -> Iterator[Failure]:
-        """That many steps, and then those that give everything back."""
+        """That many steps, and then those that give everything back.
+
+        It begins with those of `opening` that are legal.
+        """
+        self._generator.skip_names(2 * len(opening))
+        own = self._steps(length - len(opening), is_spent, breach_odds)
+        lockstep, steps = self.lockstep, chain(self._each_allowed(opening, is_spent), own)
+        if not (self._layer.has_light_steps and lockstep.setup.is_large):
+            yield from chain.from_iterable(steps)
+            return
+        lockstep.light_steps = math.inf
+        while batch := list(islice(steps, LIGHT_STEPS)):
+            failures = [*chain.from_iterable(batch)]
+            if lockstep.steps and not lockstep.ended:
+                failures += lockstep.compare_whole()
+            yield from map(self._at_its_step, failures)
+
+    def _at_its_step(self, failure: Failure) -> Failure:
+        """A replay compares the whole at each of its last steps, so it sees where a fault began."""
+        replayed = self._loaded.replay(failure.trace).failures if failure.ends_sequence else []
+        return next((each for each in replayed if each.ends_sequence), failure)
+
+    def _steps(
+        self, length: int, is_spent: Callable[[], bool], breach_odds: int
+    ) -> Iterator[list[Failure]]:
         for number in range(1, length + 1):
             if self.lockstep.ended or is_spent():
                 return
             breaches = self._breaks_contracts and self._choices.one_in(breach_odds)
-            yield from self._take(
+            yield self._take(
                 self._legal(self._generator.propose_breach) if breaches else self.choose()
             )
             if number % _STEPS_PER_WEIGHTING == 0:
                 self.reweight()
-        for command in self._generator.drain():
+        yield from self._each_allowed(self._generator.drain(), is_spent)
+
+    def _each_allowed(
+        self, commands: Iterable[Command], is_spent: Callable[[], bool]
+    ) -> Iterator[list[Failure]]:
+        for command in commands:
             if self.lockstep.ended or is_spent():
                 return
             if (
                 situation := self.lockstep.situation_if_allowed(command, self._excluded)
             ) is not None:
-                yield from self.lockstep.step(command, situation)
+                yield self.lockstep.step(command, situation)
 
     def reweight(self) -> None:
         """Swarm testing: drop some commands and favour others, as an even mix stays shallow.
@@ -85,7 +128,7 @@ class RandomSequence:
         lockstep = self.lockstep
         if (chosen := self._legal(self._propose)) is None:
             return None
-        for _ in range(self._layer.lookahead - 1):
+        for _ in range(0 if lockstep.light_steps else self._layer.lookahead - 1):
             other = self._legal(self._propose)
             if other and not lockstep.reached.issuperset(lockstep.hard_cases(*other)):
                 return other
@@ -108,6 +151,12 @@ class RandomSequence:
         return None
 
 
+def draw_setup(configuration: Configuration, choices: Choices) -> Setup:
+    geometry = layer_named(configuration.layer).draw_geometry(configuration, choices)
+    settings = draw_settings(configuration, geometry, choices)
+    return Setup(configuration.layer, geometry, configuration.options, settings)
+
+
 def _start(
     loaded: LoadedTarget,
     configuration: Configuration,
@@ -116,11 +165,9 @@ def _start(
     avoided: Iterable[frozenset[str]],
 ) -> Lockstep:
     """Draws setups until the engine's own start-up accepts one."""
-    layer, refusals = layer_named(configuration.layer), Counter[str]()
+    refusals = Counter[str]()
     while refusals.total() < _START_UPS:
-        geometry = layer.draw_geometry(configuration, choices)
-        settings = draw_settings(configuration, geometry, choices)
-        setup = Setup(layer.name, geometry, configuration.options, settings)
+        setup = draw_setup(configuration, choices)
         if any(each <= setup.switches for each in avoided) and not choices.one_in(_AVOIDED_ODDS):
             continue
         try:
@@ -133,12 +180,19 @@ def _start(
 
 
 def run_sequences(context: TaskContext, *, length: int) -> None:
+    for sequence in sequences_of(context):
+        for failure in sequence.run(length, context.is_spent):
+            context.report(failure)
+
+
+def sequences_of(context: TaskContext) -> Iterator[RandomSequence]:
+    """Run each before taking the next."""
     task, steps_before = context.task, -1
     choices = SeededChoices(task.seed)
     # A sequence that takes no step shows that every command is being left out.
     while not context.is_spent() and context.step_count > steps_before:
         steps_before = context.step_count
-        sequence = RandomSequence(
+        yield RandomSequence(
             context.loaded,
             task.configuration,
             choices,
@@ -147,5 +201,3 @@ def run_sequences(context: TaskContext, *, length: int) -> None:
             (),
             task.avoided,
         )
-        for failure in sequence.run(length, context.is_spent):
-            context.report(failure)

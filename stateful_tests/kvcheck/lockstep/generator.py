@@ -37,6 +37,10 @@ class Generator(ABC):
         """A call that may break one contract."""
         return None
 
+    def skip_names(self, count: int) -> None:
+        """For a sequence that has begun with steps from elsewhere."""
+        self._names_used += count
+
     def _new_name(self) -> str:
         self._names_used += 1
         return name_for(self._names_used - 1)

@@ -81,8 +81,8 @@ class Layer:
     has_policy: bool = False
     # The command that only lets the engine run. The reducer counts a run of them as one step.
     iteration: Command | None = None
-    # Of a replay of so many steps, in steps of the quickest layer.
-    replay_cost: Callable[[int], int] = lambda step_count: step_count
+    step_cost: int = 1  # In steps of the quickest layer.
+    start_up_steps: int = 0  # Building an engine takes as long as so many of its own steps.
     check_size: Callable[[Command], None] = lambda command: None  # Raises ValueError, for a trace.
 
     # Generation.
@@ -97,6 +97,7 @@ class Layer:
     )
     length_factor: int = 1  # Its sequences and tasks are so many times as long.
     longest_sequence: int = 1 << 17  # Of a soak. It is kept whole, so this bounds the memory.
+    has_light_steps: bool = False  # See `Lockstep.light_steps`.
     lookahead: int = 1  # Proposals drawn for each seeded step, in search of a new hard case.
     scope: Any = None  # For `explore`: a subclass of `Scope`, which takes this layer's oracle.
 
@@ -119,3 +120,6 @@ class Layer:
     # For `kvcheck export`: takes a lockstep on a sound engine, the steps, and the property to show.
     # Gives the body of a script, and the source of each helper that it may call.
     write_script: Callable[[Any, Steps, str], tuple[str, Mapping[str, str]]] | None = None
+
+    def replay_cost(self, step_count: int) -> int:
+        return self.step_cost * (self.start_up_steps + step_count)

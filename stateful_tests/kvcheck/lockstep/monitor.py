@@ -29,11 +29,12 @@ class Monitor:
             self.watch.place if device else torch.from_numpy
         )
         self.operation = ""  # The target's method that was called last.
+        self.is_calling = False
         self.syncs: list[tuple[str, Sync]] = []  # Each with the method in which it happened.
         self.out_of_bounds: list[tuple[str, SourceLine, str]] = []  # Likewise, and the access.
 
     def call(self, operation: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.operation = operation
+        self.operation, self.is_calling = operation, True
         try:
             if not self.watches:
                 return function(*args, **kwargs)
@@ -45,6 +46,7 @@ class Monitor:
             row = subjects.source(raising_line(error)), "no exception", one_line(error)
             raise CrashException([row]) from error
         finally:
+            self.is_calling = False
             if self.watch.syncs or self.watch.older_torch_syncs:
                 self.syncs += [(operation, sync) for sync in self._take_syncs()]
             self.out_of_bounds += [(operation, *access) for access in take_out_of_bounds()]

@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import sys
 import traceback
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,13 @@ from types import FrameType
 
 from kvcheck.sync.records import is_relay
 from kvoracle.subjects import SourceLine, Subject
+
+_NOT_THE_ENGINE = {"kvcheck", "kvoracle", "torch", "triton", "numpy", "greenlet", "coverage"}
+_NOT_THE_ENGINE |= sys.stdlib_module_names
+
+
+def is_engines(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_ENGINE
 
 
 def line_of(frame: FrameType, number: int | None = None) -> SourceLine:

@@ -21,6 +21,8 @@ from kvoracle import Illegal, Violation, properties, subjects
 from kvoracle.commands import Command
 from kvoracle.subjects import SourceLine
 
+LIGHT_STEPS = 200  # Between two whole comparisons, where the pools are large.
+
 Found = list[tuple[str, Violation]]  # Each with the target's method in which it showed.
 
 
@@ -41,6 +43,8 @@ class Lockstep(ABC):
         self.ended = False
         self.refused = 0  # The number of the latest step that the engine refused.
         self.waits = 0  # In the latest step.
+        # Up to this step, a layer may leave all but the command's own outcome to `compare_whole`.
+        self.light_steps = 0.0
         self.reached: set[str] = set()  # Hard cases.
         self._symptoms: set[Symptom] = set()
         self._code_path = CodePath.of(self.setup)
@@ -77,6 +81,12 @@ class Lockstep(ABC):
     @abstractmethod
     def _run(self, command: Any) -> Iterator[Violation]:
         """Perform and judge. Yield what lets the sequence go on, and raise what ends it."""
+
+    def _compare_whole(self) -> None:  # noqa: B027
+        """Raise what light steps have left unseen."""
+
+    def watch_pages(self) -> None:  # noqa: B027
+        """From now on, a violation names the engine's calls that last had its pages."""
 
     def fingerprint(self) -> Hashable:
         """Engine state that the oracle does not model, so that `explore` does not merge it."""
@@ -125,6 +135,15 @@ class Lockstep(ABC):
             row = subjects.source(line), "in bounds", access
             found.append((method, properties.CrashOutOfBounds([row])))
         return self._new_failures(found, situation) if found else []
+
+    def compare_whole(self) -> list[Failure]:
+        """After light steps. A failure names the last of them, though any may have caused it."""
+        try:
+            self._compare_whole()
+        except Violation as violation:
+            self.ended = True
+            return self._new_failures([(self.operation(self.steps[-1]), violation)], frozenset())
+        return []
 
     def _has_worked(self, command: Command) -> bool:
         return self.refused != len(self.steps)

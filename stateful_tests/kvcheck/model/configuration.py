@@ -7,6 +7,7 @@ from kvoracle import Feature, Geometry, Variant
 
 Options = tuple[tuple[str, str], ...]
 
+_LARGE_SLOTS = 1 << 14
 _HUGE_SLOTS = 1 << 20
 
 
@@ -93,6 +94,11 @@ class Setup:
         """Multiplies the hang timeout, since every step reads the whole of both pools."""
         geometry = self.geometry
         return max(1, max(geometry.pages, geometry.swa_pages) * geometry.page_size // _HUGE_SLOTS)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it takes far longer to compare the pools than to carry out a command."""
+        return max(self.slot_counts) >= _LARGE_SLOTS
 
     @property
     def is_huge(self) -> bool:

@@ -35,6 +35,7 @@ class Finding:
     found_after: float = 0.0  # Seconds of search.
     sightings: list[Trace] = field(default_factory=list)  # The first few, as they were met.
     changed_lines: list[SourceLine] = field(default_factory=list)  # That its trace runs.
+    calls: list[SourceLine] = field(default_factory=list)  # That last had its page or its lock.
     merged: list["Finding"] = field(default_factory=list)
     waits_more: bool = False  # The base waits at the same lines, but fewer times.
 
@@ -50,6 +51,7 @@ class Finding:
         """The engine's lines behind it. Changed ones come first, and of those the ones it names."""
         subjects = [row.subject for row in self.failure.violation.differences]
         named = [line for subject in subjects for line in (subject.line, *subject.calls) if line]
+        named += self.calls
         changed = [line[:2] for line in self.changed_lines]
         lines = [line for line in named if line[:2] in changed]
         lines += [*self.changed_lines[:_MOST_CHANGED_LINES], *named]

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvcheck.model.configuration import Configuration, Setup
 from kvcheck.model.failure import CodePath, Exclusion
+from kvcheck.model.trace import Trace
 from kvoracle.commands import Command
 from kvoracle.subjects import SourceLine
 
@@ -25,6 +26,15 @@ class Exploration:
     @property
     def verdict(self) -> str:
         return "closed" if self.closed else "covered to depth" if self.complete else "partial"
+
+
+class Passage(NamedTuple):
+    """One sequence of an aimed search."""
+
+    configuration: Configuration
+    trace: Trace
+    waypoints: list[int]  # Those that it has passed, by their numbers.
+    is_fresh: bool  # It was not derived from another.
 
 
 class Details(dict[str, Any]):
@@ -57,6 +67,8 @@ class Statistics:
     executed_lines: set[SourceLine] = field(default_factory=set)
     replaced_lines: set[SourceLine] = field(default_factory=set)
     modules_run: set[str] = field(default_factory=set)
+    passages: list[Passage] = field(default_factory=list)  # That the driver has yet to look at.
+    corpus: dict[Trace, str] = field(default_factory=dict)  # Worth keeping, each with its folder.
     details: Details = field(default_factory=Details)
 
     @property
@@ -65,7 +77,7 @@ class Statistics:
 
     def add(self, other: "Statistics") -> None:
         for name, theirs in vars(other).items():
-            if isinstance(theirs, int | float):
+            if isinstance(theirs, int | float | list):
                 vars(self)[name] += theirs
             else:
                 vars(self)[name].update(theirs)

@@ -63,6 +63,8 @@ def format_finding(finding: Finding, target_name: str, device: str) -> str:
     )
     if (hidden := len(violation.differences) - _ROWS_SHOWN) > 0:
         lines.append(f"  and {hidden} more")
+    if calls := [line for line in finding.calls if str(line) not in "".join(lines)]:
+        lines += ["", "The engine's calls behind it:", *(f"  {line}" for line in calls)]
     if finding.changed_lines:
         ran = map(str, finding.changed_lines[:_FINDINGS_SHOWN])
         lines += ["", "Changed lines that these steps run:", *(f"  {line}" for line in ran)]
@@ -149,6 +151,8 @@ def format_summary(report: Report, in_full: bool = True) -> str:
         watched = done.steps - done.unwatched_steps
         lines.append(
             f"The sync watch was on for {counted(watched, 'step')}; the others ran on the host"
+            if watched
+            else "The sync watch was off, as every step ran on the host"
         )
     if unreached := [c for c, steps in done.steps_by_configuration.items() if not steps]:
         total = len(done.steps_by_configuration)

@@ -15,6 +15,8 @@ class Controller:
         self._notes: list[str] = []
         self._due: dict[str, None] = {}
         self._fired: set[str] = set()
+        # By suite: how many lines have changed, and those that none of its tests has run.
+        self._changes: dict[str, tuple[int, set[str]]] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not (outcome := getattr(report, OUTCOME, None)):
@@ -24,6 +26,13 @@ class Controller:
 
         self._due |= dict.fromkeys(outcome["due"])
         self._fired.update(outcome["fired"])
+        if changes := outcome["changes"]:
+            suite = report.nodeid.rpartition("::")[0]
+            missed = {f"{line['file']}:{line['line']}" for line in changes["missed"]}
+            self._changes[suite] = (
+                changes["lines"],
+                missed & self._changes.get(suite, (0, missed))[1],
+            )
         chosen = self._config.getoption("kvcheck_out")
         root = self._config.invocation_params.dir if chosen else self._config.rootpath
         for name, text in outcome["traces"].items():
@@ -34,7 +43,11 @@ class Controller:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         stale = [line for line in self._due if line not in self._fired]
-        if lines := [*self._notes, *stale]:
+        lines = [*self._notes, *stale]
+        for suite, (count, missed) in self._changes.items():
+            lines += [f"Did not run: {line}" for line in sorted(missed)]
+            lines.append(f"{suite}: {count - len(missed):,} of {count:,} changed lines ran")
+        if lines:
             terminalreporter.section("kvcheck")
             for line in lines:
                 terminalreporter.write_line(line)

@@ -8,14 +8,17 @@ from typing import Any
 from kvcheck.drivers.budget import Budget, weight_of
 from kvcheck.drivers.run import Run
 from kvcheck.output import text
+from kvcheck.output.json_report import report_as_json
 from kvcheck.pytest_plugin.declaration import Part, Suite
+from kvcheck.search.aim.corpus import write_corpus
 from kvcheck.search.base.fitness import check_nothing_lost
 from kvcheck.search.base.verdict import excuse_old_findings
+from kvcheck.search.change.causes import merge_by_cause
 from kvcheck.search.remembered import RememberedFailures
 from kvcheck.search.trace_folder import trace_file
 from kvcheck.search.worker import Worker
 from kvcheck.settings.declaration import DEFAULT_OUT, Settings
-from kvcheck.settings.planning import plan_of
+from kvcheck.settings.planning import plan_of, with_change
 from kvcheck.settings.project import Defaults, find_defaults, read_values
 from kvcheck.targets.loaded import LoadedTarget
 from kvoracle import Variant
@@ -38,7 +41,7 @@ def list_parts(suite: Suite) -> list[Part]:
 def search_part(suite: Suite, part: Part, test_name: str) -> tuple[str, bool, dict[str, Any]]:
     """What to print, whether it failed, and plain data for the controller."""
     settings, remembered = _settings(suite), RememberedFailures(Path(), test_name)
-    plan = plan_of(settings, Run())
+    plan = with_change(plan_of(settings, Run()), settings)
     selection = plan.selection._replace(
         layer=part.layer, variant=Variant(part.variant), page_sizes=(part.page_size,)
     )
@@ -49,6 +52,9 @@ def search_part(suite: Suite, part: Part, test_name: str) -> tuple[str, bool, di
     ).carry_out()
     excuse_old_findings(plan, report)
     remembered.update(report)
+    merge_by_cause(report)
+    if plan.corpus is not None:
+        write_corpus(plan.corpus, report.statistics.corpus)
 
     out, traces = settings.out or DEFAULT_OUT, {}
     for finding in report.findings:
@@ -62,6 +68,7 @@ def search_part(suite: Suite, part: Part, test_name: str) -> tuple[str, bool, di
     outcome = {
         "traces": traces,
         "out": str(out),
+        "changes": report_as_json(report)["changes"],
         "due": [text.printable(text.stale_line(entry)) for entry in report.baseline.in_scope],
         "fired": [text.printable(text.stale_line(entry)) for entry in report.baseline.fired],
     }

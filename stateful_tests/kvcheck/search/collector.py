@@ -8,6 +8,7 @@ from kvcheck.search.base.process import BaseProcess
 from kvcheck.search.baseline.entries import Baseline, places_of
 from kvcheck.search.reducer import EFFORT, Reducer, same_fault
 from kvcheck.search.report import Report
+from kvcheck.search.source import note_source
 from kvcheck.search.trace_folder import TraceFolder
 from kvcheck.search.worker import Worker
 
@@ -60,6 +61,10 @@ class Collector:
             if not self._is_known(reducer.best, failure.trace):
                 (finding := Finding(reducer.best)).add_sightings([failure.trace])
                 self._add(finding)
+
+    def note_sources(self) -> None:
+        for finding in self._report.findings:
+            note_source(self._worker, finding)
 
     def record_regression(self, failure: Failure) -> None:
         """A `passing` trace now fails. It is not shrunk, or it could become the accepted fault."""

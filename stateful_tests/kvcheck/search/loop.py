@@ -43,9 +43,13 @@ class SearchLoop:
         seed: int,
         should_stop: Callable[[], bool],
     ) -> None:
-        so_far, shares, idle = self._statistics, Shares(costs, budget), Counter[Configuration]()
-        self.steps_due = shares.steps
+        so_far, shares, idle = (
+            self._statistics,
+            Shares(costs, budget, seed),
+            Counter[Configuration](),
+        )
         for number, task in enumerate(driver.tasks(shares, so_far)):
+            self.steps_due = shares.steps
             chosen, steps_before = task.configuration, so_far.steps
             steps_left = shares.steps_left[chosen]
             task.step_count = min(task.step_count, steps_left, shares.steps - steps_before)
@@ -115,7 +119,7 @@ class SearchLoop:
 
 
 def _do_task(loaded: LoadedTarget, task: Task) -> Statistics:
-    with recorder.current.recording():
+    with recorder.current.recording(always=task.records):
         task.job(context := TaskContext(loaded, task, emit))
     recorder.current.add_to(statistics := context.stop_counting())
     return statistics

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from kvcheck.drivers.budget import Budget
@@ -53,6 +54,7 @@ class Plan:
     baseline: Baseline = field(default_factory=Baseline)
     base: Base | None = None
     needs_every_line: bool = False  # Of the change, to have run.
+    corpus: Path | None = None  # Where an aimed search keeps its sequences.
     retries: bool = False  # Go on trying the commands that have failed.
     replay_first: tuple[Trace, ...] = ()
 
@@ -84,6 +86,7 @@ class Plan:
                 recheck.of_earlier_failures(self.replay_first)
                 budget = replace(self.budget, work=self.budget.work * report.info.default_work)
                 loop.run(self.driver, costs, budget, self.seed, lambda: bool(should_stop(report)))
+                collector.note_sources()
         except KeyboardInterrupt:
             report.interrupted = True
         except CheckError as error:

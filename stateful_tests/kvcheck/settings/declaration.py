@@ -102,12 +102,13 @@ class Settings:
         "TARGET|GIT-REF", "The code before the change. What it has is not new."
     )
     fail_on_unexecuted: bool | None = _flag(None, "Exit 2 unless every changed line has run.")
+    corpus: Path | None = _flag("DIR", "Keeps sequences that ran changed lines, for later runs.")
     out: Path | None = _flag("DIR", f"For traces: {DEFAULT_OUT} unless given.")
     json: Path | None = _flag("FILE", "Also write the report as JSON.")
     junit: Path | None = _flag("FILE", "And as JUnit XML.")
     html: Path | None = _flag("FILE", "And as a page that steps through traces.")
     fail_on_waste: bool | None = _flag(None, "Exit 1 for waste, even with no base or baseline.")
-    verbose: bool | None = _flag(None, "Print every finding, the stubs and the situations.", "-v")
+    verbose: bool | None = _flag(None, "Print everything. For replay, the engine's calls.", "-v")
     hang_seconds: Seconds | None = _flag("S", "A call that takes longer is a hang: 20.")
 
     def __post_init__(self) -> None:

@@ -1,10 +1,18 @@
 """From settings to the plan of a search: the same for the command line and for pytest."""
 
+from dataclasses import replace
+
 from kvcheck.drivers.driver import Driver
+from kvcheck.drivers.run import Run
 from kvcheck.errors import CheckError
+from kvcheck.model.files import cache_directory
+from kvcheck.search.aim.corpus import read_corpus
+from kvcheck.search.aim.driver import AimedRun
+from kvcheck.search.aim.waypoints import goals_of
 from kvcheck.search.base.location import find_base
 from kvcheck.search.baseline.entries import Baseline
 from kvcheck.search.baseline.file import read_baseline
+from kvcheck.search.change.files import find_change
 from kvcheck.search.plan import Plan
 from kvcheck.search.worker import TargetSpec
 from kvcheck.settings.declaration import Settings
@@ -34,3 +42,20 @@ def plan_of(settings: Settings, driver: Driver) -> Plan:
         needs_every_line=bool(settings.fail_on_unexecuted),
         retries=updates and not driver.ends,  # A baseline needs every symptom of a fault.
     )
+
+
+def with_change(plan: Plan, settings: Settings) -> Plan:
+    """With a base, it records the changed lines, and `run` aims at them."""
+    if plan.base is None:
+        return plan
+    change = find_change(plan.base)
+    plan = replace(plan, target=replace(plan.target, change=change))
+    goals = goals_of(change)
+    # No line tells what runs native code or reads data.
+    if not isinstance(plan.driver, Run) or not goals or change.native or change.has_data:
+        return plan
+    # A seed would not repeat if earlier runs had a say in it.
+    usual = cache_directory() / "corpus" if settings.seed is None else None
+    corpus = (root := settings.corpus or usual) and root / change.project.name
+    traces = read_corpus(corpus, goals) if corpus else ()
+    return replace(plan, driver=AimedRun(goals, traces), corpus=corpus)

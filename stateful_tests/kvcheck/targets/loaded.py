@@ -9,7 +9,7 @@ from kvcheck.layers import layer_named
 from kvcheck.lockstep.journal import Journal
 from kvcheck.lockstep.monitor import Monitor
 from kvcheck.lockstep.replay import Divergence, Replay, replay
-from kvcheck.lockstep.step import Lockstep
+from kvcheck.lockstep.step import LIGHT_STEPS, Lockstep
 from kvcheck.model.configuration import Configuration, Options, Selection, Setup
 from kvcheck.model.statistics import Statistics
 from kvcheck.model.trace import MAX_SLOTS, Trace
@@ -51,6 +51,8 @@ class LoadedTarget:
             lockstep = self.start(trace.setup)
         except StartUpRefused as refusal:
             return Replay([], Divergence(1, str(refusal)))
+        if trace.setup.is_large:  # A search has compared the whole no earlier than this.
+            lockstep.light_steps = len(trace.steps) - LIGHT_STEPS
         steps: Iterable[Command] = trace.steps
         if loosely and lockstep.layer.iteration:
             steps = chain(steps, lockstep.layer.generator(lockstep.oracle).drain())

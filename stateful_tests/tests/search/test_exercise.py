@@ -119,5 +119,5 @@ def test_each_core_gets_the_whole_amount():
         return Configuration("cache", Variant.SINGLE, 1, tuple(options.items()))
 
     python, rust, coreless = cache(core="python"), cache(core="rust"), cache(cache="chunk")
-    shares = Shares({python: 1.0, rust: 1.0, coreless: 4.0}, Budget(work=1))
+    shares = Shares({python: 1.0, rust: 1.0, coreless: 4.0}, Budget(work=1), seed=0)
     assert shares.steps_left == {python: 1200, coreless: 300, rust: 1500}

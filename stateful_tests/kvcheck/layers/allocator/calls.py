@@ -19,7 +19,7 @@ class CallSpy:
     """Only the outermost call counts: how an allocator uses its own parts is its business."""
 
     def __init__(self, engine: AllocatorEngine, on_free: OnFree = lambda side, slots: None) -> None:
-        self._on_free = on_free
+        self.on_free = on_free
         self.violations: list[Violation] = []
         self._engine = engine
         self._inside = False
@@ -63,7 +63,7 @@ class CallSpy:
                 slots = [slot for tensor in tensors for slot in tensor.flatten().tolist()]
                 broken = judge_free(geometry, kind, slots, read())
                 if owner is self._engine.allocator:
-                    self._on_free(kind.side, slots)
+                    self.on_free(kind.side, slots)
             for contract, offenders in broken:
                 call = subjects.source(line_of(sys._getframe(1)))
                 subject = call.reworded(f"{kind.verb} at {{}}", pool=label, slots=tuple(offenders))

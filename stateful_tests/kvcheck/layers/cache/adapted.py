@@ -1,6 +1,6 @@
 """An adapter's cache, as the cache layer drives it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kvcheck import protocol
@@ -49,7 +49,7 @@ class AdaptedCache(CacheEngine):
             runs = typed(self.adapter.cached(), Iterable)
             return [page for run in runs for page in self._pages(typed(run, protocol.CachedRun))]
 
-    def rows(self) -> Mapping[str, Row]:
+    def rows(self, known: Mapping[str, Row]) -> Mapping[str, Row]:
         with reading(self.adapter, "rows"):
             rows = typed(self.adapter.rows(), Mapping).items()
             return {
@@ -68,7 +68,7 @@ class AdaptedCache(CacheEngine):
         slots = self.allocator.slots(self.allocator.pages(row.pages, "a row's pages"))
         return Row(slots, *map(number, row[1:], row._fields[1:]))
 
-    def _pages(self, run: protocol.CachedRun) -> Iterator[CachedPage]:
+    def _pages(self, run: protocol.CachedRun) -> Sequence[CachedPage]:
         geometry, tokens = self._geometry, numbers(run.tokens, "a run's tokens")
         slots = self.allocator.slots(self.allocator.pages(run.pages, "a run's pages"))
         if not all(0 <= token < 256 for token in tokens):

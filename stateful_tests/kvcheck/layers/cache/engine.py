@@ -1,8 +1,12 @@
 """What a target builds for the cache layer: a cache that a scheduler's commands can drive."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from kvcheck.layers.allocator.engine import AllocatorEngine
 from kvoracle.cache.snapshot import Answers, CachedPage, CacheSnapshot, Row
@@ -65,8 +69,8 @@ class CacheEngine(ABC):
         """In any order."""
 
     @abstractmethod
-    def rows(self) -> Mapping[str, Row]:
-        """Of every request that is admitted and not released."""
+    def rows(self, known: Mapping[str, Row]) -> Mapping[str, Row]:
+        """Of every request that is admitted and not released. A `known` one need not be read."""
 
     @abstractmethod
     def sizes(self) -> Mapping[str, int]:
@@ -75,18 +79,36 @@ class CacheEngine(ABC):
 
 def pages_of_node(
     prefix: bytes,
-    slots: Sequence[int],
+    slots: ArrayLike,
     page_size: int,
     *,
     live: bool,
     full_locked: bool,
     swa_locked: bool,
-    peers: Sequence[int] | None = None,
-) -> Iterator[CachedPage]:
+    peers: ArrayLike | None = None,
+) -> Sequence[CachedPage]:
     """A tree node's pages. `prefix` runs from the root to the node's end."""
-    start = len(prefix) - len(slots)
-    for first in range(0, len(slots), page_size):
+    packed = (
+        None if s is None else _Slots(np.ascontiguousarray(s, np.int64)) for s in (slots, peers)
+    )
+    return _pages(prefix, *packed, page_size, live, full_locked, swa_locked)
+
+
+class _Slots(bytes):
+    """Comparing them is far quicker than hashing them."""
+
+    def __hash__(self) -> int:
+        return hash(self[:8])
+
+
+@lru_cache(256)  # A command leaves most nodes as they were.
+def _pages(
+    prefix: bytes, slots: bytes, peers: bytes | None, page_size: int, *flags: bool
+) -> Sequence[CachedPage]:
+    own, its_peers = (np.frombuffer(each or b"", np.int64).tolist() for each in (slots, peers))
+    (live, full_locked, swa_locked), start, pages = flags, len(prefix) - len(own), []
+    for first in range(0, len(own), page_size):
         part = slice(first, first + page_size)
-        own_peers = None if peers is None else peers[part]
-        key = prefix[: start + part.stop]
-        yield CachedPage(key, slots[part], live, full_locked, swa_locked, own_peers)
+        key, page_peers = prefix[: start + part.stop], None if peers is None else its_peers[part]
+        pages.append(CachedPage(key, own[part], live, full_locked, swa_locked, page_peers))
+    return pages

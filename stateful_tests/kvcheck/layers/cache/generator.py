@@ -188,7 +188,9 @@ class CacheGenerator(Generator):
         state = self._state
         if not any(state.evictable()) and not choices.one_in(8):
             return None
-        full, swa = (choices.between(1, pages * state.page_size + 1) for pages in state.evictable())
+        # Large pools would never fill if each eviction took as large a share of them.
+        most = (pages * state.page_size // self._scale + 1 for pages in state.evictable())
+        full, swa = (choices.between(1, tokens) for tokens in most)
         if state.geometry.variant is Variant.SINGLE:
             return c.Evict(full)
         # Mostly the SWA pool alone, which is what makes tombstones.

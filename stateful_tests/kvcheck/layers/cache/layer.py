@@ -54,6 +54,7 @@ LAYER = Layer(
     generator=CacheGenerator,
     machine=lambda configuration: CacheMachine,
     hard_cases=hard_cases.ALL,
+    has_light_steps=True,
     lookahead=3,
     scope=CacheScope,
     allocations=(c.Prefill,),

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from kvcheck.errors import CheckError, one_line
 from kvcheck.layers.allocator.calls import CallSpy
+from kvcheck.layers.allocator.history import PageHistory
 from kvcheck.layers.cache.engine import CacheEngine
 from kvcheck.layers.cache.hard_cases import reached
 from kvcheck.layers.cache.situations import situation
 from kvcheck.layers.cache.view import cache_view
+from kvcheck.lockstep.source_lines import is_engines
 from kvcheck.lockstep.step import Lockstep
 from kvcheck.lockstep.view import StateView
 from kvcheck.model.failure import Situation
@@ -21,6 +23,7 @@ from kvoracle.cache.snapshot import CacheSnapshot
 from kvoracle.tokens import spell
 
 _TOKEN_FIELDS = "accepted", "prompt", "tokens"  # An engine is given these as bytes.
+_LEAVE_THE_TREE = c.Allocation, c.Commit, c.BeginGroup, c.EndGroup  # Unless they evict.
 
 
 class CacheLockstep(Lockstep):
@@ -30,9 +33,17 @@ class CacheLockstep(Lockstep):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.oracle = CacheOracle(self.setup.geometry, self.engine.caches_prefixes)
+        self._history: PageHistory | None = None
+        self._cached: dict[str, int] = {}  # The sizes that the cache last reported of itself.
         self._spy = CallSpy(self.engine.allocator)
         if self.engine.judges_frees:
             self._spy.watch(self.setup.geometry)
+
+    def watch_pages(self) -> None:
+        if self.engine.judges_frees:
+            self._history = PageHistory(self.setup.geometry, is_engines)
+            self._history.watch(self.engine.allocator.allocator)
+            self._spy.on_free = self._history.freed
 
     def offers(self, kind: type[c.CacheCommand]) -> bool:
         return kind.applies(self.setup.geometry) and _method(kind) in self.engine.operations
@@ -82,13 +93,29 @@ class CacheLockstep(Lockstep):
             result = None
         elif result is None or result is False:
             self.refused = len(self.steps)
-        yield from self.oracle.step(command, result, self.snapshot())
-
-    def snapshot(self) -> CacheSnapshot:
-        engine = self.engine
-        allocator = engine.allocator.snapshot(self.setup.geometry.variant)[0]
+        whole = len(self.steps) > self.light_steps
+        after = self.snapshot(None if whole else command)
         try:
-            parts = engine.cached_pages(), engine.rows(), engine.sizes(), engine.answers()
+            yield from self.oracle.step(command, result, after, whole)
+        except Violation as violation:
+            raise (self._history.explain(violation) if self._history else violation) from None
+
+    def _compare_whole(self) -> None:
+        self.oracle.compare(self.snapshot())
+
+    def snapshot(self, only_of: c.CacheCommand | None = None) -> CacheSnapshot:
+        """With `only_of`, what that command should leave alone is not read again."""
+        engine, requests = self.engine, self.oracle.requests
+        allocator = engine.allocator.snapshot(self.setup.geometry.variant)[0]
+        unnamed = requests.keys() - only_of.names if only_of else ()
+        try:
+            # The rows first, as an engine may learn its keys from them.
+            rows, sizes = engine.rows({n: requests[n].row for n in unnamed}), engine.sizes()
+            cached = {name: size for name, size in sizes.items() if "available" not in name}
+            is_same = isinstance(only_of, _LEAVE_THE_TREE) and cached and cached == self._cached
+            pages = list(self.oracle.table.values()) if is_same else engine.cached_pages()
+            self._cached = cached
+            parts = pages, rows, sizes, engine.answers()
             return engine.with_host_tier(CacheSnapshot(allocator, *parts))
         except (CheckError, Violation, MemoryError):
             raise

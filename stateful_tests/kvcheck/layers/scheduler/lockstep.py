@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from kvcheck.errors import CheckError, one_line
 from kvcheck.layers.allocator.calls import CallSpy
+from kvcheck.layers.allocator.history import PageHistory
 from kvcheck.layers.scheduler import hard_cases
 from kvcheck.layers.scheduler.engine import SchedulerEngine
-from kvcheck.layers.scheduler.history import PageHistory
 from kvcheck.layers.scheduler.outside import Judged
 from kvcheck.layers.scheduler.view import describe_iteration, describe_sizes, scheduler_view
 from kvcheck.lockstep.step import Lockstep

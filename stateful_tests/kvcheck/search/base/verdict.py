@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain, islice
 from random import Random
 
+from kvcheck.drivers.variations import variations
 from kvcheck.errors import CheckError
 from kvcheck.layers import layer_named
 from kvcheck.model.failure import Failure
@@ -17,11 +18,11 @@ from kvcheck.model.finding import Finding, FindingStatus
 from kvcheck.model.trace import Trace
 from kvcheck.search.base.likeness import has_same_cause, places_on_the_base
 from kvcheck.search.base.process import BaseProcess, last_waits, replay_each
-from kvcheck.search.base.variations import variations
 from kvcheck.search.baseline.entries import places_of
 from kvcheck.search.plan import Plan
 from kvcheck.search.reducer import EFFORT, Reducer
 from kvcheck.search.report import Report
+from kvcheck.search.source import note_source
 from kvcheck.search.trace_folder import TraceFolder
 from kvcheck.search.worker import Worker
 from kvoracle.properties import Category
@@ -45,6 +46,7 @@ def excuse_old_findings(plan: Plan, report: Report, out: TraceFolder | None = No
         with BaseProcess(plan.target, plan.base) as base, Worker(plan.target) as worker:
             on_target = partial(replay_each, worker)
             for finding in findings:
+                as_searched = finding.status, finding.failure
                 old = _old_places(finding, base, on_target)
                 if finding.failure.violation.category is Category.SYNC:
                     old = _by_count_of_waits(finding, old, base, worker)
@@ -53,6 +55,8 @@ def excuse_old_findings(plan: Plan, report: Report, out: TraceFolder | None = No
                     finding.failure = _only_on_the_target(finding, base.replay, on_target)
                 is_old = old and old.issuperset(baseline.new_places(finding.failure))
                 finding.status = FindingStatus.IN_BASE if is_old else FindingStatus.NEW
+                if not is_old and (finding.status, finding.failure) != as_searched:
+                    note_source(worker, finding)
                 if out is not None:
                     out.discard([finding])
                     out.save(finding, report)

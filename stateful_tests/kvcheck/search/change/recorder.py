@@ -19,6 +19,8 @@ from kvcheck.search.change.statements import Statement
 from kvcheck.targets.loading.release import has_run
 from kvoracle.subjects import SourceLine
 
+Lines = dict[str, set[int]]  # By file.
+
 
 class Recorder:
     def __init__(self, change: Change | None) -> None:
@@ -29,34 +31,38 @@ class Recorder:
             for statement in statements
         }
         self._executed: set[SourceLine] = set()
+        self._real_paths = {line.file: os.path.realpath(line.file) for line in self._statements}
+        self._is_recording = False
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, always: bool = False) -> Iterator[None]:
         """It slows the target down, so it ends once every statement has run."""
-        if len(self._executed) == len(self._statements):
+        if not self._statements or (len(self._executed) == len(self._statements) and not always):
             yield
             return
-        with self.recording_anew() as executed:
-            yield
-        self._executed |= executed
-
-    @contextmanager
-    def recording_anew(self) -> Iterator[set[SourceLine]]:
-        """The set is filled at the end."""
-        executed: set[SourceLine] = set()
-        coverage = self._coverage
-        coverage.start()
+        self._coverage.start()
+        self._is_recording = True
         try:
-            yield executed
+            yield
         finally:
-            coverage.stop()
+            self._coverage.stop()
+            self.take_lines()
+            self._is_recording = False
+
+    def take_lines(self) -> Lines | None:
+        """Those of the changed files that have run since the last call. None unless recording."""
+        if not self._is_recording:
+            return None
         with warnings.catch_warnings(action="ignore"):  # That it has seen no line.
-            data = coverage.get_data()
-        lines = {file: set(data.lines(file) or ()) for file in data.measured_files()}
+            data = self._coverage.get_data()
+        lines = {file: set(data.lines(real) or ()) for file, real in self._real_paths.items()}
         data.erase()
-        for line, statement in self._statements.items():
-            if not lines.get(os.path.realpath(line.file), set()).isdisjoint(statement.runs_at):
-                executed.add(line)
+        self._executed |= self.statements_in(lines)
+        return lines
+
+    def statements_in(self, lines: Lines) -> set[SourceLine]:
+        statements = self._statements.items()
+        return {line for line, each in statements if not lines[line.file].isdisjoint(each.runs_at)}
 
     def add_to(self, statistics: Statistics) -> None:
         if (change := self._change) is None:
@@ -70,7 +76,7 @@ class Recorder:
 
     @cached_property
     def _coverage(self) -> Coverage:
-        files = [glob.escape(os.path.realpath(file)) for file in {s.file for s in self._statements}]
+        files = list(map(glob.escape, self._real_paths.values()))
         coverage = Coverage(
             data_file=None, config_file=False, include=files, concurrency="greenlet"
         )

@@ -52,7 +52,7 @@ def changed_lines(old: bytes, new: bytes) -> list[int]:
 def _spans(body: list[ast.stmt], scope: tuple[str, ...]) -> Iterator[tuple[int, Statement]]:
     """Each statement with the last of its own lines, which leave out the blocks inside it."""
     for node in body:
-        blocks = list(_blocks(node))
+        blocks = list(blocks_of(node))
         last = max(node.lineno, _start(blocks[0][0]) - 1) if blocks else node.end_lineno or 0
         inner_scope = (*scope, node.name) if isinstance(node, _Function | ast.ClassDef) else scope
         inner = [span for block in blocks for span in _spans(block, inner_scope)]
@@ -65,7 +65,7 @@ def _spans(body: list[ast.stmt], scope: tuple[str, ...]) -> Iterator[tuple[int, 
         yield from inner
 
 
-def _blocks(node: ast.stmt) -> Iterator[list[ast.stmt]]:
+def blocks_of(node: ast.stmt) -> Iterator[list[ast.stmt]]:
     for name in ("body", "handlers", "cases", "orelse", "finalbody"):
         block = getattr(node, name, [])
         if name in ("handlers", "cases"):

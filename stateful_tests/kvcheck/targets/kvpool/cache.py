@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 import kvpool
-from kvcheck.layers.allocator.engine import AllocatorEngine, pages_in
+from kvcheck.layers.allocator.engine import AllocatorEngine, on_host, pages_in
 from kvcheck.layers.cache.engine import CacheEngine, pages_of_node
 from kvcheck.targets.kvpool import fingerprints
 from kvoracle.cache import snapshot
@@ -157,11 +157,12 @@ class BuiltinCache(CacheEngine):
         on_host = CacheSnapshot(pools, self._pages_of(host), {}, _sizes_of(host, variant))
         return device._replace(host=on_host, copies=copies)
 
-    def rows(self) -> Mapping[str, Row]:
+    def rows(self, known: Mapping[str, Row]) -> Mapping[str, Row]:
         """Read from the table that attention uses, as a request's own view could differ from it."""
         table = self.cache.row_table
         return {
-            name: Row(
+            name: known.get(name)
+            or Row(
                 table[
                     request.row,
                     : len(self.cache.slots(request)) if request.running else request.allocated,
@@ -189,7 +190,7 @@ class BuiltinCache(CacheEngine):
             prefix = prefix[: run.start and run.start + self._geometry.bigram] + bytes(run.tokens)
             pages += pages_of_node(
                 prefix,
-                run.slots.tolist(),
+                on_host(run.slots),
                 self._geometry.page_size,
                 live=run.live,
                 full_locked=run.full_locked,

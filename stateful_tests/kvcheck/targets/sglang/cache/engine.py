@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +44,7 @@ class SGLangCache(CacheEngine):
         self._retracted: dict[str, Request] = {}
         self._in_group = False
         self._is_rust = core_of(tree) == catalog.RUST
-        self._token_by_slot: dict[int, Any] = {}
+        self._key_by_slot = trees.no_keys(geometry)
         self.allocator = AllocatorEngine(
             tree.token_to_kv_pool_allocator, free_pages, fingerprint=fingerprint
         )
@@ -214,24 +214,26 @@ class SGLangCache(CacheEngine):
 
     def cached_pages(self) -> Sequence[CachedPage]:
         if self._is_rust:
-            self._note_written_tokens()
-            return trees.rust_pages(self._tree.tree_core, self._geometry, self._token_by_slot)
+            return trees.rust_pages(self._tree.tree_core, self._geometry, self._key_by_slot)
         if self.caches_prefixes or hasattr(self._tree, "root_node"):
             return trees.python_pages(self._tree, self._geometry)
         return ()
 
-    def rows(self) -> Mapping[str, Row]:
-        return {name: request.row(self._tree) for name, request in self._requests.items()}
+    def rows(self, known: Mapping[str, Row]) -> Mapping[str, Row]:
+        rows = {n: known.get(n) or request.row(self._tree) for n, request in self._requests.items()}
+        for name in rows.keys() - known.keys() if self._is_rust else ():
+            self._note_written_tokens(self._requests[name].tokens, rows[name])
+        return rows
 
     def sizes(self) -> Mapping[str, int]:
         return trees.sizes(self._tree, self._geometry.variant)
 
-    def _note_written_tokens(self) -> None:
-        for request in self._requests.values():
-            row = request.row(self._tree)
-            own = slice(row.protected, row.committed)
-            keys = list(pairwise(request.tokens)) if self._geometry.bigram else request.tokens
-            self._token_by_slot.update(zip(row.slots[own], keys[own], strict=False))
+    def _note_written_tokens(self, tokens: list[int], row: Row) -> None:
+        keys = np.frombuffer(bytes(tokens), np.uint8)
+        for column, shifted in enumerate((keys, keys[1:])[: 1 + self._geometry.bigram]):
+            own = shifted[row.protected : row.committed]
+            slots = row.slots[row.protected : row.protected + len(own)]
+            self._key_by_slot[column].put(slots, own[: len(slots)], mode="clip")
 
     def _fits(self, page_count: int) -> bool:
         """SGLang raises when a prefill finds no room, and relies on a budget to prevent that."""

@@ -1,45 +1,51 @@
 """Lists the pages of each kind of tree, and the sizes that it reports."""
 
-from collections.abc import Callable, Iterator, Mapping
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvcheck.errors import CheckError
+from kvcheck.layers.allocator.engine import on_host
 from kvcheck.layers.cache.engine import pages_of_node
 from kvcheck.targets.sglang.cache.api import spelling
 from kvcheck.targets.sglang.cache.host_pools import host_slots
 from kvoracle import Geometry, Variant
 from kvoracle.cache.snapshot import CachedPage
 
-_NodeReader = Callable[[Any, bytes], Iterator[CachedPage]]
+_NodeReader = Callable[[Any, bytes], Sequence[CachedPage]]
 
 
 def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
     size = geometry.page_size
 
-    def of_unified(node: Any, prefix: bytes) -> Iterator[CachedPage]:
+    def of_unified(node: Any, prefix: bytes) -> Sequence[CachedPage]:
         # The full pool's component comes first, and with one pool it stands for both.
         full, swa = (node.component_data[tree.tree_components[side]] for side in (0, -1))
         if full.value is None:  # It is on the host alone.
-            return iter(())
+            return ()
         live = swa.value is not None
         return pages_of_node(
             prefix,
-            full.value.tolist(),
+            on_host(full.value),
             size,
             live=live,
             full_locked=full.lock_ref > 0,
             swa_locked=swa.lock_ref > 0,
-            peers=swa.value.tolist() if live and swa is not full else None,
+            peers=on_host(swa.value) if live and swa is not full else None,
         )
 
-    def of_hybrid(node: Any, prefix: bytes) -> Iterator[CachedPage]:
+    def of_hybrid(node: Any, prefix: bytes) -> Sequence[CachedPage]:
         locks = {"full_locked": node.full_lock_ref > 0, "swa_locked": node.swa_lock_ref > 0}
         return pages_of_node(
-            prefix, node.value.tolist(), size, live=not node.swa_tombstone, **locks
+            prefix, on_host(node.value), size, live=not node.swa_tombstone, **locks
         )
 
-    def of_one_pool(node: Any, prefix: bytes) -> Iterator[CachedPage]:
-        slots, locked = node.value.tolist(), node.lock_ref > 0
+    def of_one_pool(node: Any, prefix: bytes) -> Sequence[CachedPage]:
+        slots, locked = on_host(node.value), node.lock_ref > 0
         return pages_of_node(prefix, slots, size, live=True, full_locked=locked, swa_locked=locked)
 
     readers: dict[str, _NodeReader] = {
@@ -83,7 +89,7 @@ def host_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
 
 def prefix_of(node: Any) -> bytes:
     above = prefix_of(node.parent) if node.parent.parent else b""
-    return above + _tokens_of(list(node.key), is_first=not above)
+    return above + _tokens_of(node.key, is_first=not above)
 
 
 def _nodes(tree: Any) -> Iterator[tuple[Any, bytes]]:
@@ -91,52 +97,62 @@ def _nodes(tree: Any) -> Iterator[tuple[Any, bytes]]:
     stack = [(child, b"") for child in tree.root_node.children.values()]
     while stack:
         node, above = stack.pop()
-        prefix = above + _tokens_of(list(node.key), is_first=not above)
+        prefix = above + _tokens_of(node.key, is_first=not above)
         yield node, prefix
         stack += [(child, prefix) for child in node.children.values()]
 
 
-def _tokens_of(key: list[Any], is_first: bool) -> bytes:
+def _tokens_of(key: Any, is_first: bool) -> bytes:
     """A bigram key lists pairs, each of which begins with the token that ends the one before."""
-    if not key or isinstance(key[0], int):
+    if isinstance(raw := getattr(key, "token_ids", None), array):  # Far quicker than its iterator.
+        shift = int(key.is_bigram)
+        return np.asarray(raw)[shift * (not is_first) : len(key) + shift].astype(np.uint8).tobytes()
+    if not (key := list(key)) or isinstance(key[0], int):
         return bytes(key)
     return bytes(key[0][:is_first]) + bytes(second for _, second in key)
 
 
-def rust_pages(core: Any, geometry: Geometry, tokens: Mapping[int, Any]) -> list[CachedPage]:
+def no_keys(geometry: Geometry) -> NDArray[np.uint8]:
+    """For `rust_pages`: by slot, its token, and for a bigram key the next one."""
+    return np.zeros((2, (geometry.pages + 1) * geometry.page_size), np.uint8)
+
+
+def rust_pages(core: Any, geometry: Geometry, keys: NDArray[np.uint8]) -> list[CachedPage]:
     """The Rust core shows no nodes and no keys, only chains of slots.
 
-    So a slot stands for the token that was last written to it, which `tokens` gives. A wrong key
+    So a slot stands for the token that was last written to it, which `keys` gives. A wrong key
     then shows at the next match, and not at once.
     """
+    size, walk = geometry.page_size, core.walk_for_kv_canary(False, False)
+    slots, positions = on_host(walk.slot_indices), on_host(walk.positions)
+    previous, ends = on_host(walk.prev_slot_indices), np.flatnonzero(positions % size == size - 1)
 
-    def slots_that_are(*, unlocked: bool, live: bool) -> set[int]:
-        return set(core.walk_for_kv_canary(unlocked, live).slot_indices.tolist())
+    def pages_that_are(*, unlocked: bool, live: bool) -> NDArray[np.bool_]:
+        is_listed = np.zeros(keys.shape[1], bool)
+        is_listed.put(on_host(core.walk_for_kv_canary(unlocked, live).slot_indices), True, "clip")
+        return is_listed.take(slots[ends], mode="clip")
 
-    unlocked = swa_unlocked = slots_that_are(unlocked=True, live=False)
-    walk = core.walk_for_kv_canary(False, False)
-    slots, positions = walk.slot_indices.tolist(), walk.positions.tolist()
-    live = set(slots)
+    swa_locked = locked = ~pages_that_are(unlocked=True, live=False)
+    live = np.ones(len(ends), bool)
     if geometry.hybrid:
-        live = slots_that_are(unlocked=False, live=True)
-        swa_unlocked = slots_that_are(unlocked=True, live=True)
+        live = pages_that_are(unlocked=False, live=True)
+        swa_locked = live & ~pages_that_are(unlocked=True, live=True)
 
-    size, pages = geometry.page_size, []
-    path: list[int] = []
-    for slot, position, previous in zip(
-        slots, positions, walk.prev_slot_indices.tolist(), strict=True
-    ):
-        del path[position:]
-        if len(path) != position or (path and path[-1] != previous):
-            raise CheckError("SGLang's Rust core does not list its slots depth first")
-        path.append(slot)
-        if len(path) % size == 0:
-            unwritten = (0, 0) if geometry.bigram else 0
-            prefix = _tokens_of([tokens.get(cached, unwritten) for cached in path], is_first=True)
-            swa_locked = slot in live and slot not in swa_unlocked
-            pages.append(
-                CachedPage(prefix, path[-size:], slot in live, slot not in unlocked, swa_locked)
-            )
+    # Pages that follow one another, and are alike, stand for a node.
+    flags, starts = np.stack([live, locked, swa_locked], axis=1), ends + 1 - size
+    goes_on = (previous[starts[1:]] == slots[ends[:-1]]) & (flags[1:] == flags[:-1]).all(axis=1)
+    firsts = [0, *(np.flatnonzero(~goes_on) + 1).tolist(), len(ends)] if len(ends) else []
+    pages: list[CachedPage] = []
+    for first, stop in pairwise(firsts):
+        start, own = starts[first], slots[starts[first] : ends[stop - 1] + 1]
+        above = keys[0].take(own[: geometry.bigram], mode="clip").tobytes()
+        if positions[start]:
+            if not len(parents := np.flatnonzero(slots[ends[:first]] == previous[start])):
+                raise CheckError("SGLang's Rust core does not list its slots depth first")
+            above = pages[parents[-1]].prefix
+        prefix = above + keys[int(geometry.bigram)].take(own, mode="clip").tobytes()
+        state = dict(zip(("live", "full_locked", "swa_locked"), flags[first].tolist(), strict=True))
+        pages += pages_of_node(prefix, own, size, **state)
     return pages
 
 

@@ -110,7 +110,7 @@ class SGLangScheduler(SchedulerEngine):
             return {}
         self._read_table()
         if core_of(tree) == catalog.RUST:
-            pages = trees.rust_pages(tree.tree_core, geometry, {})
+            pages = trees.rust_pages(tree.tree_core, geometry, trees.no_keys(geometry))
         else:
             pages = trees.python_pages(tree, geometry)
         full: tuple[list[int], list[int]] = [], []

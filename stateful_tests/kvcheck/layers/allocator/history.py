@@ -1,6 +1,6 @@
-"""Which of the scheduler's functions last took or freed each page.
+"""Which of the engine's functions last took or freed each page.
 
-Nearly every failure at this layer shows in `step`, so this is what tells one from another.
+At the scheduler layer nearly every failure shows in `step`, so this is what tells them apart.
 """
 
 import sys
@@ -22,8 +22,8 @@ from kvoracle.subjects import SourceLine
 
 
 class PageHistory:
-    def __init__(self, geometry: Geometry, schedules: Callable[[FrameType], bool]) -> None:
-        self._geometry, self._schedules = geometry, schedules
+    def __init__(self, geometry: Geometry, is_caller: Callable[[FrameType], bool]) -> None:
+        self._geometry, self._is_caller = geometry, is_caller
         self._last: dict[tuple[str, int], tuple[str, SourceLine]] = {}  # By pool and page.
         self._taken: list[tuple[Tensor, SourceLine]] = []  # Not read yet, as that would be a wait.
         self._is_frozen = False
@@ -57,6 +57,7 @@ class PageHistory:
 
     def explain(self, violation: Violation) -> Violation:
         """The same, with the last call for each page that it names."""
+        self.catch_up()
         rows = []
         for subject, due, actual in violation.differences:
             if subject.page is not None and subject.pool:
@@ -80,7 +81,7 @@ class PageHistory:
 
     def _caller(self) -> SourceLine:
         frame = sys._getframe()
-        while frame.f_back is not None and not self._schedules(frame):
+        while frame.f_back is not None and not self._is_caller(frame):
             frame = frame.f_back
         return line_of(frame)
 
