@@ -128,9 +128,8 @@ def main():
                 print(f"{word} {name}: exit {status} in {seconds:.0f} s, {said}", flush=True)
             git(engine, "checkout", ".")
     if figures:
-        print(
-            f"Median {'share of the steps' if arguments.reach else 'seconds'}: {median(figures):.2f}"
-        )
+        what = "share of the steps" if arguments.reach else "seconds"
+        print(f"Median {what}: {median(figures):.2f}")
     return 1 if wrong else 0
 
 

@@ -98,7 +98,7 @@ def export(
         Path | None, typer.Option(metavar="FILE", help="Write it there, and not to stdout.")
     ] = None,
 ) -> int:
-    """Write an allocator trace as a script that calls the engine directly, without kvcheck."""
+    """Write a trace as a test that calls the engine directly, without kvcheck."""
     from kvcheck.layers.trace_format import read_trace
     from kvcheck.output.export import export_script
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kvcheck.lockstep.choices import Choices
 from kvcheck.lockstep.generator import Generator
 from kvcheck.lockstep.hard_cases import HardCases
+from kvcheck.lockstep.regression import TestPart
 from kvcheck.lockstep.source_lines import place_of
 from kvcheck.model.configuration import Configuration
 from kvcheck.model.failure import (
@@ -120,6 +121,8 @@ class Layer:
     # For `kvcheck export`: takes a lockstep on a sound engine, the steps, and the property to show.
     # Gives the body of a script, and the source of each helper that it may call.
     write_script: Callable[[Any, Steps, str], tuple[str, Mapping[str, str]]] | None = None
+    # Or, given a trace and that property: a test, to which the engine adds its own part.
+    write_test: Callable[[Trace, str], TestPart] | None = None
 
     def replay_cost(self, step_count: int) -> int:
         return self.step_cost * (self.start_up_steps + step_count)

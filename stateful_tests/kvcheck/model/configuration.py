@@ -1,9 +1,12 @@
 """What is being checked: a configuration is searched, and each sequence has a setup."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvoracle import Feature, Geometry, Variant
+
+if TYPE_CHECKING:
+    from kvcheck.model.deployment import Deployment
 
 Options = tuple[tuple[str, str], ...]
 
@@ -17,6 +20,7 @@ class Sizes(NamedTuple):
     pages: int = 0
     swa_pages: int = 0
     window: int = 0
+    chunk: int = 0  # A deployment's prefill budget, in tokens. Some pools are to exceed it.
 
     @property
     def is_large(self) -> bool:
@@ -42,6 +46,8 @@ class Selection(NamedTuple):
     options: Options = ()
     sizes: Sizes = Sizes()
     features: tuple[Feature, ...] | None = None  # In every sequence.
+    deployment: "Deployment | None" = None  # The target turns it into all of the above.
+    draws_settings: bool = True
 
 
 @dataclass(frozen=True)

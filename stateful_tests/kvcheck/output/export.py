@@ -1,12 +1,15 @@
 """`kvcheck export`: a trace as a script that needs only the engine.
 
-The engine is not run. The trace runs on kvpool, so that the oracle can say what must hold at its
-end, in terms of runs and counts that are the same for any engine.
+The engine is not run. An allocator trace runs on kvpool, so that the oracle can say what must hold
+at its end, in terms of runs and counts that are the same for any engine. A test of a layer above
+carries a small model of its own.
 """
 
+import ast
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 
 from kvcheck.errors import CheckError
 from kvcheck.layers import layer_named
@@ -19,11 +22,13 @@ from kvcheck.targets.registration import ScriptHead
 from kvcheck.targets.user import script as users_script
 from kvoracle.properties import PROPERTIES
 
+_WIDTH = 96
+
 
 def export_script(path: Path, file: TraceFile, target: str | None) -> str:
     setup, steps, shows = file.trace.setup, file.trace.steps, file.shows or ""
     if (write_script := layer_named(setup.layer).write_script) is None:
-        raise CheckError(f"{path} is of the {setup.layer} layer, whose traces do not export")
+        return _regression_test(file, target)
     head, sound = _head(target, setup), LoadedTarget(load_target(DEFAULT, "cpu"))
     plain, _ = sound.adopt(Setup(setup.layer, setup.geometry))
     calls, helpers = write_script(sound.start(plain, watched=False), steps, shows)
@@ -32,11 +37,46 @@ def export_script(path: Path, file: TraceFile, target: str | None) -> str:
         raise CheckError(f"{path}:{file.step_lines[divergence.step - 1]}: {divergence.reason}")
     if any(failure.ends_sequence for failure in failures):
         raise CheckError(f"{path} fails on kvpool too, so its due end cannot be worked out")
-    title = f"{shows}: {PROPERTIES[shows].sentence}" if shows else "A sequence of calls."
-    about = f'"""{title}\n\nCalls {head.title} directly, and fails while the fault is there.\n"""'
+    about = _docstring(shows, head.title)
     body = f"{head.construction}\n\n{calls}\n"
     used = _helpers(body, {**head.helpers, **helpers})
     return "\n\n\n".join([f"{about}\n\n{head.imports}", *used, body])
+
+
+def _regression_test(file: TraceFile, target: str | None) -> str:
+    setup, shows = file.trace.setup, file.shows or ""
+    able = {engine.name: engine for engine in ENGINES if engine.test_part}
+    engine = next((each for name, each in able.items() if name in (target or "").lower()), None)
+    write_test = layer_named(setup.layer).write_test
+    if not (engine and engine.test_part and engine.project and write_test):
+        raise CheckError(f"to export a {setup.layer} trace, give {' or '.join(able)} as TARGET")
+    calls, start = write_test(file.trace, shows), resolve_name(engine.test_part)(setup)
+    body = "\n".join(_wrapped(line) for line in (*start.lines, *calls.lines))
+    name = f"test_{shows.replace('.', '_') or 'sequence'}"
+    parts = [_docstring(shows, engine.project.title), calls.harness, start.harness]
+    parts += [f"def {name}():\n{body}"]
+    parts += [f'if __name__ == "__main__":\n    {name}()\n    print("No fault showed.")']
+    return "\n\n\n".join(part.strip() for part in parts if part) + "\n"
+
+
+def _wrapped(line: str) -> str:
+    """A long call gets a line for each keyword argument."""
+    call = ast.parse(line).body[0]
+    if len(line) <= _WIDTH or not (
+        isinstance(call, ast.Assign) and isinstance(call.value, ast.Call)
+    ):
+        return f"    {line}"
+    given = (ast.unparse(each) for each in (*call.value.args, *call.value.keywords))
+    return (
+        f"    {line.partition('(')[0]}(\n"
+        + "".join(f"        {each},\n" for each in given)
+        + "    )"
+    )
+
+
+def _docstring(shows: str, engine: str) -> str:
+    title = f"{shows}: {PROPERTIES[shows].sentence}" if shows else "A sequence of calls."
+    return f'"""{title}\n\nCalls {engine} directly, and fails while the fault is there.\n"""'
 
 
 def _head(target: str | None, setup: Setup) -> ScriptHead:

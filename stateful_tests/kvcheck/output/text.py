@@ -21,7 +21,13 @@ from kvoracle.properties import Category, Difference
 
 _ROWS_SHOWN = 8
 _FINDINGS_SHOWN, _FINDINGS_LISTED = 3, 12  # Without -v.
-_ALWAYS_SHOWN = "version", "not_checked", "numbering"  # Of the target's details.
+_ALWAYS_SHOWN = (
+    "version",
+    "deployment",
+    "flags_ignored",
+    "not_checked",
+    "numbering",
+)  # Of the target's details.
 _LABELS = {"kernels": "Kernels that really ran", "stand_ins": "Stand-ins ran in place of"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

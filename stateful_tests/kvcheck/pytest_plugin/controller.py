@@ -29,10 +29,8 @@ class Controller:
         if changes := outcome["changes"]:
             suite = report.nodeid.rpartition("::")[0]
             missed = {f"{line['file']}:{line['line']}" for line in changes["missed"]}
-            self._changes[suite] = (
-                changes["lines"],
-                missed & self._changes.get(suite, (0, missed))[1],
-            )
+            _, by_the_others = self._changes.get(suite, (0, missed))
+            self._changes[suite] = changes["lines"], missed & by_the_others
         chosen = self._config.getoption("kvcheck_out")
         root = self._config.invocation_params.dir if chosen else self._config.rootpath
         for name, text in outcome["traces"].items():

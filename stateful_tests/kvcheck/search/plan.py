@@ -127,7 +127,7 @@ def _describe(
     )
     costs = {c: target.step_cost(c) for c in configurations}
     recorder.current.add_to(at_start_up := Statistics())
-    at_start_up.details.update(target.details())
+    at_start_up.details.update(loaded.about_deployment | target.details())
     return costs, info, target.waste_fails, at_start_up
 
 

@@ -13,13 +13,15 @@ from msgspec import Meta
 from kvcheck.drivers.budget import Budget
 from kvcheck.errors import CheckError
 from kvcheck.layers import LAYER_NAMES, layer_named
-from kvcheck.model.configuration import Selection, Sizes
+from kvcheck.model.configuration import Options, Selection, Sizes
+from kvcheck.model.deployment import Deployment, read_model, spelled
 from kvcheck.model.trace import MAX_PAGE_SIZE, MAX_SLOTS, MAX_WINDOW
 from kvcheck.targets import DEFAULT, FORMS
 from kvoracle import Feature, Variant
 
 DEFAULT_OUT = Path("kvcheck-out")
 MAX_JOBS = 256
+_DEPLOYED = next(name for name in LAYER_NAMES if layer_named(name).iteration)  # It has a server.
 
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1)]
@@ -82,6 +84,8 @@ class Settings:
         f"{', '.join(Feature)} or none. Unless given, each sequence draws its own.",
         typed_as=list[str],
     )
+    model: Path | None = _flag("CONFIG.JSON", "Check that model's deployment, and no other.")
+    flags: str | None = _flag("TEXT", "With --model: the server's own flags, in quotes.")
     pages: Count | None = _flag("N", "Of the full pool, or of the only one.")
     swa_pages: Count | None = _flag("N", "Of a hybrid's SWA pool.")
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] | None = _flag("N", "In tokens, for a cache.")
@@ -136,5 +140,18 @@ class Settings:
         lacks_window = sizes.window and self.layer and not layer_named(self.layer).has_window
         if lacks_window or (sizes.window and self.variant is Variant.SINGLE):
             raise CheckError("--window is for a cache of the hybrid or the pure-swa variant")
+        if self.model is not None:
+            return self._deployment(self.model, options)
+        if self.flags is not None:
+            raise CheckError("--flags needs --model, the path of the model's config.json")
         features = None if self.feature is None else tuple(self.feature)
         return Selection(self.layer, self.variant, page_sizes, options, sizes, features)
+
+    def _deployment(self, model: Path, options: Options) -> Selection:
+        for name in ("variant", "page_size", "feature", "pages", "swa_pages", "window"):
+            if getattr(self, name) is not None:
+                raise CheckError(f"with --model, it and --flags decide {spelled(name)}")
+        if self.layer not in (None, _DEPLOYED):
+            raise CheckError(f"--model is checked at the {_DEPLOYED} layer")
+        deployment = Deployment(read_model(model), self.flags or "")
+        return Selection(_DEPLOYED, options=options, deployment=deployment)

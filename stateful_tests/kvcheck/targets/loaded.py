@@ -11,8 +11,9 @@ from kvcheck.lockstep.monitor import Monitor
 from kvcheck.lockstep.replay import Divergence, Replay, replay
 from kvcheck.lockstep.step import LIGHT_STEPS, Lockstep
 from kvcheck.model.configuration import Configuration, Options, Selection, Setup
+from kvcheck.model.deployment import Flags
 from kvcheck.model.statistics import Statistics
-from kvcheck.model.trace import MAX_SLOTS, Trace
+from kvcheck.model.trace import MAX_PAGE_SIZE, MAX_SLOTS, Trace
 from kvcheck.targets.target import Target
 from kvoracle import Feature, Variant
 from kvoracle.commands import Command
@@ -26,6 +27,7 @@ class LoadedTarget:
         self.journal = journal or Journal()
         self.monitor = Monitor(target.device, target.torch_pin)
         self.statistics = Statistics()  # Where the sequences that start from now on count.
+        self.about_deployment: dict[str, object] = {}  # For the report.
         self._on_host, self._unwatched = Monitor(None), Monitor(None)
         self._unwatched.keeps_steps = False
 
@@ -59,6 +61,7 @@ class LoadedTarget:
         return replay(lockstep, steps, skip_illegal=loosely)
 
     def configurations(self, selection: Selection) -> list[Configuration]:
+        selection = self._deployed(selection)
         target, chosen = self.target, self._checked(selection.options)
         found: list[Configuration] = []
         reasons: dict[int, str] = {}
@@ -71,7 +74,7 @@ class LoadedTarget:
                 drawn = tuple(
                     s for s in target.drawn_settings(configuration) if s.name not in chosen
                 )
-                configuration = replace(configuration, settings=drawn)
+                configuration = replace(configuration, settings=drawn * selection.draws_settings)
                 if reason := self._why_not(configuration, selection.features or ()):
                     reasons[shape[2]] = reason
                 elif selection.features is None:
@@ -115,6 +118,20 @@ class LoadedTarget:
         if reason := self._why_not(Configuration(*shape, adopted), setup.geometry.features):
             raise CheckError(f"{self.target.name} cannot run this trace: {reason}")
         return replace(setup, options=adopted, settings=tuple(settings.items())), tuple(dropped)
+
+    def _deployed(self, selection: Selection) -> Selection:
+        """The user's options override the flags."""
+        if (deployment := selection.deployment) is None:
+            return selection
+        served, ignored = self.target.deployed(deployment.model, Flags(deployment.flags))
+        [size], options = served.page_sizes, dict(served.options) | dict(selection.options)
+        if not 0 < size <= MAX_PAGE_SIZE:
+            raise CheckError(f"the page size must be 1 to {MAX_PAGE_SIZE:,}, not {size}")
+        facts = [str(served.variant), f"page size {size}", *(served.features or ())]
+        facts += [f"window {served.sizes.window}"] if served.sizes.window else []
+        facts += [f"{name}={value}" for name, value in options.items()]
+        self.about_deployment = {"deployment": ", ".join(facts), "flags_ignored": ignored}
+        return served._replace(options=tuple(options.items()), draws_settings=False)
 
     def _shapes(self, selection: Selection) -> Iterator[Shape]:
         for layer in [selection.layer] if selection.layer else self.target.layers:

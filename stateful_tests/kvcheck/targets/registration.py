@@ -24,6 +24,8 @@ class Registration:
     project: Project | None = None  # For an engine that has releases and checkouts.
     script_head: Callable[[Setup], ScriptHead] | None = None  # For `kvcheck export`.
     own_option: str | None = None  # A trace that has this option was found in this engine.
+    # "module:callable", which takes a setup and gives the engine's part of an exported test.
+    test_part: str | None = None
 
 
 def script_constants(setup: Setup) -> str:

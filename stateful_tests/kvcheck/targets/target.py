@@ -8,7 +8,8 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from kvcheck.errors import CheckError, suggestion
-from kvcheck.model.configuration import Configuration, DrawnSetting, Setup
+from kvcheck.model.configuration import Configuration, DrawnSetting, Selection, Setup
+from kvcheck.model.deployment import Flags, Model
 from kvoracle import Feature, Variant
 
 BOOLEAN = ("false", "true")
@@ -86,6 +87,10 @@ class Target(ABC):
     def drawn_settings(self, configuration: Configuration) -> tuple[DrawnSetting, ...]:
         """Options that are too many to search one by one, so that each sequence draws its own."""
         return ()
+
+    def deployed(self, model: Model, flags: Flags) -> tuple[Selection, list[str]]:
+        """What such a server runs, and the flags that have no bearing on it."""
+        raise CheckError(f"--model is for SGLang and vLLM, and not for {self.name}")
 
     def features(self, configuration: Configuration) -> tuple[Feature, ...]:
         """Those that such an engine can be built with."""

@@ -8,12 +8,14 @@ import pytest
 import kvpool
 from kvcheck.drivers.sequence import RandomSequence
 from kvcheck.lockstep.choices import SeededChoices
-from kvcheck.model.configuration import Configuration, Setup
+from kvcheck.model.configuration import Configuration, Setup, Sizes
 from kvcheck.model.trace import Trace
 from kvcheck.targets import load_target
+from kvcheck.targets.kvpool.cache import BuiltinCache
 from kvcheck.targets.loaded import LoadedTarget
 from kvoracle import Geometry, Variant
 from kvoracle.cache import commands as c
+from kvoracle.cache import oracle as cache_oracle
 from kvoracle.properties import Category
 from kvoracle.tokens import Tokens
 from kvpool.cache.actions import Kind
@@ -79,3 +81,36 @@ def test_an_illegal_free_is_reported_even_where_the_allocator_absorbs_it(monkeyp
     first, *rest = LoadedTarget(load_target("builtin", "cpu")).replay(Trace(setup, steps)).failures
     assert first.violation.name == "contract.broken"
     assert not any(failure.ends_sequence for failure in (first, *rest))
+
+
+def large_sequence():
+    loaded, sizes = LoadedTarget(load_target("builtin", "cpu")), Sizes(1024, 1024, 32)
+    configuration = Configuration("cache", Variant.HYBRID, 16, (("contracts", "off"),), sizes=sizes)
+    return loaded, RandomSequence(loaded, configuration, SeededChoices(1))
+
+
+def test_large_pools_are_compared_whole_only_at_intervals(monkeypatch):
+    readings, read_owners = [], cache_oracle.read_owners
+    monkeypatch.setattr(
+        cache_oracle, "read_owners", lambda *a: readings.append(1) or read_owners(*a)
+    )
+    _, sequence = large_sequence()
+    assert list(sequence.run(450)) == []
+    assert len(sequence.lockstep.steps) > 300
+    assert len(readings) == 3
+
+
+@pytest.mark.parametrize("length", [100, 450])
+def test_a_fault_in_a_light_step_is_found_at_that_step(length, monkeypatch):
+    def leaking(engine, request):
+        engine.allocator.allocator.alloc(16)
+        finish(engine, request)
+
+    finish = BuiltinCache.finish
+    monkeypatch.setattr(BuiltinCache, "finish", leaking)
+    loaded, sequence = large_sequence()
+    [failure] = sequence.run(length)
+    assert (failure.violation.name, failure.operation) == ("page.leaked", "finish")
+    assert sum(isinstance(step, c.Finish) for step in failure.trace.steps) == 1
+    assert len(sequence.lockstep.steps) > len(failure.trace.steps)
+    assert [each.symptom for each in loaded.replay(failure.trace).failures] == [failure.symptom]

@@ -142,7 +142,6 @@ def test_text_from_a_trace_stays_text(command):
         (HEADER + "clear", "builtin --out t", "would overwrite the trace"),
         (HEADER + "clear\nfree a[0:1]", "builtin", "t:7: there is no run a"),
         (HEADER + "shows refusal.launched\nclear", "sglang", "cannot observe refusal.launched"),
-        (HEADER + "layer cache\nwindow 1\nflush", "sglang", "whose traces do not export"),
     ],
 )
 def test_what_cannot_be_exported_gets_the_cause(command, text, words, cause):

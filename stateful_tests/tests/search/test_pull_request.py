@@ -120,6 +120,38 @@ def test_a_module_that_only_a_function_imports_is_searched(clone):
     assert "division by zero" in done.stdout + done.stderr
 
 
+def test_a_corpus_reaches_a_rare_line_at_once(clone):
+    preempt = "        request.status = RequestStatus.PREEMPTED\n"
+    edit(clone / "vllm/v1/core/sched/scheduler.py", preempt, f"{preempt}        _ = 1\n")
+
+    def executed(steps, *more):
+        words = "run", "clone", "--base", "HEAD", "--steps", steps, "--seed", 2, *more
+        done = kvcheck(clone.parent, *words, "--page-size", 16, "--feature", "none")
+        return done.report["changes"]["executed"]
+
+    assert executed(1500, "--corpus", "kept") == 1
+    assert executed(100, "--corpus", "kept") == 1
+
+
+def test_a_base_has_the_files_that_are_not_python(clone):
+    edit(clone / POOL, "\nlogger =", "\nopen(__file__ + '.txt').close()\nlogger =")
+    (clone / f"{POOL}.txt").write_text("")
+    git(clone, "add", ".")
+    git(clone, "commit", "--quiet", "--message", "The base")
+    edit(clone / POOL, TAKE, LEAK)
+    done = kvcheck(clone.parent, "run", "clone", "--base", "HEAD", *SEARCH)
+    assert done.returncode == 1, done.stderr
+
+
+def test_a_verbose_replay_lists_the_engines_calls(tmp_path):
+    (tmp_path / "t").write_text(TRACE)
+    done = kvcheck(tmp_path, "replay", "t", "vllm==0.36.0", "-v")
+    names = [line.split("  # ")[0] for line in done.stdout.splitlines()]
+    due = ["1. submit a 0*3", "2. step", "    EngineCore.step", "      Scheduler.schedule"]
+    assert [name for name in names if name in due] == due
+    assert "BlockPool.get_new_blocks  # core/block_pool.py:" in done.stdout
+
+
 def test_an_unknown_revision_is_an_error(clone):
     done = kvcheck(clone.parent, "run", "clone", "--base", "--output=x")
     assert (done.returncode, "is no path, and no revision" in done.stderr) == (2, True)

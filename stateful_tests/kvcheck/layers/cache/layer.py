@@ -2,7 +2,7 @@
 
 from kvcheck import protocol
 from kvcheck.layers.allocator.syntax import GROWTH
-from kvcheck.layers.cache import hard_cases, simplify
+from kvcheck.layers.cache import hard_cases, regression, simplify
 from kvcheck.layers.cache.adapted import AdaptedCache
 from kvcheck.layers.cache.generator import CacheGenerator, draw_geometry
 from kvcheck.layers.cache.lockstep import CacheLockstep
@@ -68,4 +68,5 @@ LAYER = Layer(
         Feature.STREAMING: "resume",
     },
     adapt=AdaptedCache,
+    write_test=regression.write_test,
 )

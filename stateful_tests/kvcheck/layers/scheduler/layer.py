@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kvcheck.layers.cache.layer import TOKENS
-from kvcheck.layers.scheduler import hard_cases, simplify
+from kvcheck.layers.scheduler import hard_cases, regression, simplify
 from kvcheck.layers.scheduler.adapted import AdaptedScheduler
 from kvcheck.layers.scheduler.generator import SchedulerGenerator
 from kvcheck.layers.scheduler.lockstep import SchedulerLockstep
@@ -85,4 +85,5 @@ LAYER = Layer(
         Feature.TRANSFER: "land",
     },
     adapt=AdaptedScheduler,
+    write_test=regression.write_test,
 )

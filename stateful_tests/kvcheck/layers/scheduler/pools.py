@@ -7,6 +7,7 @@ from kvoracle import Feature, Geometry, Variant
 _SPARE_PAGES = (3, 4, 5, 6, 8, 12)
 _SPARE_SLOTS = (8, 16, 24, 40, 64)
 _ODDS = {Feature.MAMBA: 3, Feature.TRANSFER: 3}  # With these, far fewer prompts find a prefix.
+_LONGEST_CHUNK = 8192
 _SERVED_WINDOWS = (128, 512, 1023, 4096)
 
 
@@ -20,6 +21,8 @@ def draw_geometry(configuration: Configuration, choices: Choices) -> Geometry:
         window = sizes.window or (choices.one_of(_SERVED_WINDOWS) if sizes.is_large else window)
     window_pages = -(-window // size)
     spare = choices.one_of(_SPARE_PAGES) + choices.one_of(_SPARE_SLOTS) // size
+    if sizes.chunk and choices.one_in(2):  # Or no prompt would be long enough to be cut.
+        spare += choices.between(1, 2) * min(sizes.chunk, _LONGEST_CHUNK) // size
     tight = window_pages + spare
     pages = sizes.pages or tight
     if configuration.variant is Variant.HYBRID:

@@ -1,4 +1,4 @@
-"""A git revision as the base. Its Python is copied to the cache, and the checkout is only read."""
+"""A git revision as the base. Its package is copied to the cache, and the checkout is only read."""
 
 import io
 import subprocess
@@ -21,7 +21,7 @@ class Revision:
         tree = f"{self.commit}:{package.relative_to(self.repository).as_posix()}"
 
         def fill(scratch: Path, destination: Path) -> None:
-            packed = _git(self.repository, "archive", "--format=zip", "-0", tree, "--", "*.py")
+            packed = _git(self.repository, "archive", "--format=zip", "-0", tree)
             with zipfile.ZipFile(io.BytesIO(packed)) as archive:
                 archive.extractall(destination / project.name)
 

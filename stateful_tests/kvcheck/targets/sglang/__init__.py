@@ -51,4 +51,11 @@ PROJECT = Project(
     defers_its_root=True,
     after_import={"sglang.srt.platforms": _choose_cuda_platform},
 )
-ENGINE = Registration("sglang", f"{__name__}.target:SGLang", PROJECT, script_head, "need_sort")
+ENGINE = Registration(
+    "sglang",
+    f"{__name__}.target:SGLang",
+    PROJECT,
+    script_head,
+    "need_sort",
+    f"{__name__}.regression:start_engine",
+)

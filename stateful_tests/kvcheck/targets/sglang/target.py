@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kvcheck.errors import CheckError
 from kvcheck.layers.allocator.engine import AllocatorEngine
 from kvcheck.layers.cache.engine import CacheEngine
 from kvcheck.layers.scheduler.engine import SchedulerEngine
-from kvcheck.model.configuration import Configuration, DrawnSetting, Setup
+from kvcheck.model.configuration import Configuration, DrawnSetting, Selection, Setup
+from kvcheck.model.deployment import Flags, Model
 from kvcheck.model.statistics import Details
 from kvcheck.targets.loading.release import load_release
 from kvcheck.targets.sglang import PROJECT, kernels
@@ -16,6 +18,7 @@ from kvcheck.targets.sglang.cache.layer import CacheLayer
 from kvcheck.targets.sglang.kernels import INTERPRETED, STAND_IN
 from kvcheck.targets.sglang.scheduler import layer as scheduler_layer
 from kvcheck.targets.sglang.scheduler import settings
+from kvcheck.targets.sglang.scheduler.deployment import deployed
 from kvcheck.targets.sglang.scheduler.layer import SchedulerLayer
 from kvcheck.targets.sglang.tenancy import take_over
 from kvcheck.targets.target import BOOLEAN, Target
@@ -109,6 +112,11 @@ class SGLang(Target):
         if name in settings.NAMES:
             return self._schedulers.check_setting(name, value)
         return super().check_option(name, value)
+
+    def deployed(self, model: Model, flags: Flags) -> tuple[Selection, list[str]]:
+        if reason := self._schedulers.why_too_old():
+            raise CheckError(f"cannot check --model: {reason}")
+        return deployed(self._schedulers.modules, model, flags)
 
     def features(self, configuration: Configuration) -> tuple[Feature, ...]:
         if configuration.layer == "scheduler":

@@ -41,4 +41,6 @@ PROJECT = Project(
     skip_init=("vllm", "vllm.distributed"),
     environment={"VLLM_CONFIGURE_LOGGING": "0", "VLLM_PLUGINS": ""},
 )
-ENGINE = Registration("vllm", f"{__name__}.target:VLLM", PROJECT)
+ENGINE = Registration(
+    "vllm", f"{__name__}.target:VLLM", PROJECT, test_part=f"{__name__}.regression:start_engine"
+)

@@ -42,6 +42,7 @@ MAMBA_LAYERS = ("2", "3", "only")
 def layers_of(geometry: Geometry, settings: Mapping[str, str]) -> dict[str, Layer]:
     """Each becomes a group of its own, unless the hybrid manager is off."""
     layers = _attention_layers(geometry, settings.get("model"))
+    layers += layers[-1:] * (int(settings.get("window_layers", 1)) - 1) if geometry.hybrid else []
     if geometry.mamba:
         count = settings.get("mamba_layers", "1")
         layers = (

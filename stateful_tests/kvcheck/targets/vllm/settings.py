@@ -21,12 +21,14 @@ _COUNTS = (
     "num_gpu_blocks_override",
     "num_speculative_tokens",
 )
+_LAYER_COUNTS = tuple(map(str, range(1, 17)))
 _CONFIGS = "SchedulerConfig", "CacheConfig", "SpeculativeConfig", "KVTransferConfig"
 
 # Those that are no field of one of vLLM's configurations, with the values that each may have.
 OURS = {
     "model": model.SHAPES,
-    "mamba_layers": model.MAMBA_LAYERS,
+    "window_layers": _LAYER_COUNTS,  # For a deployment. It is not drawn.
+    "mamba_layers": (*_LAYER_COUNTS, "only"),
     "mamba_checkpoints": ("true", "false"),  # The kernel can save a state in mid-prompt.
     "aborts": ("mid-step", "between-steps"),
     "method": ("eagle", "ngram"),
@@ -90,7 +92,7 @@ def drawn(block: int, is_hybrid: bool) -> list[DrawnSetting]:
     return settings
 
 
-NAMES = tuple(dict.fromkeys(setting.name for setting in drawn(16, is_hybrid=True)))
+NAMES = tuple(dict.fromkeys([*(setting.name for setting in drawn(16, is_hybrid=True)), *OURS]))
 
 
 def is_in(modules: Modules, name: str) -> bool:
@@ -112,8 +114,9 @@ def spelling(name: str, text: str) -> str:
 
 
 def block_count(geometry: Geometry, options: Mapping[str, str]) -> int:
-    """The pages of both of the trace's pools, and the null block."""
-    return int(options.get("num_gpu_blocks_override", geometry.pages + geometry.swa_pages + 1))
+    """The pages of the trace's full pool, of its SWA pool for each window, and the null block."""
+    windows = geometry.swa_pages * int(options.get("window_layers", 1))
+    return int(options.get("num_gpu_blocks_override", geometry.pages + windows + 1))
 
 
 def parsed(options: Mapping[str, str]) -> dict[str, Any]:

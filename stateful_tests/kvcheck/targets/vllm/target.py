@@ -5,10 +5,12 @@ import textwrap
 from typing import Any
 
 from kvcheck.errors import CheckError, StartUpRefused, suggestion
-from kvcheck.model.configuration import Configuration, DrawnSetting, Setup
+from kvcheck.model.configuration import Configuration, DrawnSetting, Selection, Setup
+from kvcheck.model.deployment import Flags, Model
 from kvcheck.targets.loading.release import load_release
 from kvcheck.targets.target import Target
 from kvcheck.targets.vllm import PROJECT, settings
+from kvcheck.targets.vllm.deployment import deployed
 from kvcheck.targets.vllm.engine import VLLMScheduler
 from kvcheck.targets.vllm.modules import Modules, blamed
 from kvoracle import Feature, Variant
@@ -40,6 +42,9 @@ class VLLM(Target):
             hint = suggestion(name, known) or f" (it has: {', '.join(known)})"
             raise CheckError(f"{self._release.title} has no option {name!r}{hint}")
         return settings.spelling(name, value)
+
+    def deployed(self, model: Model, flags: Flags) -> tuple[Selection, list[str]]:
+        return deployed(self._modules, model, flags)
 
     def features(self, configuration: Configuration) -> tuple[Feature, ...]:
         return _FEATURES
