@@ -91,7 +91,8 @@ def test_the_corpus_goes_by_function_and_stays_small(tmp_path):
     (mine := root / folder / "mine.trace").write_text("")
     write_corpus(root, {trace_of(30): folder})
     assert mine.exists()
-    assert trace_of(30) in (kept := read_corpus(root, changed))
+    kept = read_corpus(root, changed)
+    assert trace_of(30) in kept
     assert len(kept) == 6
     assert read_corpus(root, goals(tmp_path, "LIMIT = 1", "LIMIT = 2")) == ()
 

@@ -121,7 +121,7 @@ def test_a_module_that_only_a_function_imports_is_searched(clone):
 
 
 def test_a_corpus_reaches_a_rare_line_at_once(clone):
-    preempt = "        request.status = RequestStatus.PREEMPTED\n"
+    preempt = "        request.num_preemptions += 1\n"
     edit(clone / "vllm/v1/core/sched/scheduler.py", preempt, f"{preempt}        _ = 1\n")
 
     def executed(steps, *more):
