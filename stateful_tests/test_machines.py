@@ -55,5 +55,5 @@ def test_machine(loaded, configuration, pytestconfig):
 def test_pinned_trace(loaded, path):
     trace = read_trace(path).trace
     setup, _ = loaded.adopt(trace.setup)
-    assert loaded.replay(Trace(setup, trace.steps)) == Replay([], None)
+    assert loaded.replay(Trace(setup, trace.steps)) == Replay([], None, last_waits=0)
     assert loaded.journal.step_count == len(trace.steps)

@@ -21,7 +21,6 @@ from kvoracle import Feature, Variant
 
 DEFAULT_OUT = Path("kvcheck-out")
 MAX_JOBS = 256
-_DEPLOYED = next(name for name in LAYER_NAMES if layer_named(name).iteration)  # It has a server.
 
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1)]
@@ -151,7 +150,8 @@ class Settings:
         for name in ("variant", "page_size", "feature", "pages", "swa_pages", "window"):
             if getattr(self, name) is not None:
                 raise CheckError(f"with --model, it and --flags decide {spelled(name)}")
-        if self.layer not in (None, _DEPLOYED):
-            raise CheckError(f"--model is checked at the {_DEPLOYED} layer")
+        served = next(name for name in LAYER_NAMES if layer_named(name).iteration)
+        if self.layer not in (None, served):
+            raise CheckError(f"--model is checked at the {served} layer")
         deployment = Deployment(read_model(model), self.flags or "")
-        return Selection(_DEPLOYED, options=options, deployment=deployment)
+        return Selection(served, options=options, deployment=deployment)

@@ -29,7 +29,8 @@ def test_old_findings_pass_and_a_new_line_or_fault_fails(tmp_path, checkout):
     checkout.write_text(source.replace(FREE_SWA, FREE_SWA + added))
     done = kvcheck(tmp_path, "run", ".", "--base", RELEASE, *SEARCH, "--seed", 1)
     assert done.returncode == 1
-    found = {(new["category"], new["operation"]) for new in done.report["findings"]}
+    merged = [each for new in done.report["findings"] for each in (new, *new["merged"])]
+    found = {(new["category"], new["operation"]) for new in merged}
     assert {("sync", "free_swa"), ("corruption", "free_swa")} <= found
     waits = [line for line in done.stdout.splitlines() if " in free_swa  no wait" in line]
     assert {line.endswith("(not new)") for line in waits} == {True, False}

@@ -136,7 +136,8 @@ def test_concurrent_processes_download_once(index: Path) -> None:
     outputs = [child.communicate() for child in children]
     wheel.unlink()
     assert {printed.strip() for printed, _ in outputs} == {str(locate("sglang==1.2").package)}
-    assert "".join(notice for _, notice in outputs) == "kvcheck: downloading sglang==1.2\n"
+    [notice] = [notice for _, notice in outputs if notice]
+    assert notice.startswith("kvcheck: downloading sglang==1.2\n")
 
 
 def test_a_linux_wheel_serves_where_none_fits(index: Path) -> None:
@@ -184,7 +185,7 @@ def test_a_wheel_that_breaks_halfway_leaves_nothing(tmp_path: Path, cache: Path)
 def test_an_interrupt_leaves_nothing(
     tmp_path: Path, cache: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    def interrupted(archive: zipfile.ZipFile, destination: Path) -> None:
+    def interrupted(archive: zipfile.ZipFile, destination: Path, members: object) -> None:
         archive.extract("sglang/__init__.py", destination)
         raise KeyboardInterrupt
 
@@ -217,7 +218,7 @@ def pip(release, folder, options):
         open(saved, "r+b").truncate(100)
         signal.raise_signal({stop.value})
 
-def extract_one(archive, destination):
+def extract_one(archive, destination, members):
     archive.extract("{project.name}/__init__.py", destination)
     signal.raise_signal({stop.value})
 

@@ -136,7 +136,7 @@ def test_a_start_up_that_breaks_on_one_switch_is_not_a_pass(broken_by, named, ch
 
 def test_against_the_base_a_new_fault_is_red_and_the_old_stalls_are_not(checkout, tmp_path):
     plant(checkout, "abort-misses-fresh-prefill")
-    done = kvcheck(tmp_path, "run", ".", "--base", LATEST, *ONE_SHAPE, "--steps", 1200)
+    done = kvcheck(tmp_path, "run", ".", "--base", LATEST, *ONE_SHAPE, "--steps", 3000)
     assert (done.returncode, properties(done)) == (1, {"stall.abort"}), done.stderr
     assert "  # admit a[" in done.stdout
 
