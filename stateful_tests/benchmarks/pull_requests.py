@@ -76,7 +76,7 @@ def verdict(engine, changes, seed):
         is_named = any(line["file"].endswith(files) for line in findings[0]["source"][:1])
         said += f", {len(findings)} findings, source {'names' if is_named else 'LACKS'} the file: "
         said += "; ".join(f"{each['property']} {each['places']}" for each in findings)
-    return done.returncode, seconds, f"{said} {done.stderr.strip()}"
+    return done.returncode, seconds, f"{said} {report['error'] or ''}"
 
 
 def steps_to_reach(engine, seed):

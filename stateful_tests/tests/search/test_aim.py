@@ -101,3 +101,13 @@ def test_the_corpus_goes_by_function_and_stays_small(tmp_path):
     for path in (root / folder).iterdir():
         path.write_text("damaged")
     assert read_corpus(root, changed) == ()
+
+
+def test_a_layer_that_runs_the_line_less_often_keeps_its_share(tmp_path):
+    def passes(configuration, number):
+        return configuration.layer == "scheduler" or number % 3 == 0
+
+    steps = Counter()
+    for task in search(AimedRun(goals(tmp_path)), passes, Budget(work=4)):
+        steps[task.configuration.layer] += task.step_count
+    assert steps["allocator"] > steps["scheduler"] / 3

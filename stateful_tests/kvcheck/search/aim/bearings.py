@@ -43,8 +43,11 @@ class Bearings:
             if passage.is_fresh or len(kept) < _KEPT:
                 kept.append(passage)
 
-    def tries_in(self, layer: str) -> int:
-        return self._tries["layer", layer]
+    def untried(self, configurations: Iterable[Configuration]) -> list[Configuration]:
+        """Those with a facet that may be the only way to a goal, such as a kernel's interpreter."""
+        if all(goal.function == MODULE or goal.way[0] in self.passages for goal in self._goals):
+            return [c for c in configurations if not self._tries["layer", c.layer]]
+        return [c for c in configurations if not all(self._tries[f] for f in _facets(c))]
 
     def fronts(self) -> list[Front]:
         found = {
@@ -88,6 +91,8 @@ class Bearings:
         return {
             facet: min(1, (passes[facet] + _DOUBT) / (tries * best.get(facet[0], 0) + _DOUBT))
             for facet, tries in self._tries.items()
+            # A lower layer's short sequences pass less often, but it has more ways to pass.
+            if not (facet[0] == "layer" and passes[facet])
         }
 
 

@@ -26,7 +26,6 @@ from kvcheck.search.aim.waypoints import Goal, Waypoint
 
 _GOING_ON = 0.65  # The most of the tasks. A fault on a common line needs the variety of the rest.
 _PATIENCE = 12  # Tasks, after which a statement that is still not reached gets half as many.
-_FIRST_TRIES = 2  # Sequences in each layer, before any is favoured.
 _ALWAYS_RECORDED, _THEN_ONE_IN = 24, 3  # Tasks. Recording slows the target down.
 
 
@@ -86,11 +85,11 @@ def _promise(front: Front, tasks_spent: int) -> float:
 def _furthest_behind(
     shares: Shares, bearings: Bearings, steps: Counter[Configuration]
 ) -> Configuration:
-    relevance = bearings.relevance(shares.costs)
+    relevance, untried = bearings.relevance(shares.costs), set(bearings.untried(shares.costs))
 
     def turn(each: Configuration) -> tuple[bool, bool, float]:
         after_next = steps[each] + task_steps(shares, each, not steps[each]) / 2
-        is_tried = bearings.tries_in(each.layer) >= _FIRST_TRIES or steps[each] > 0
+        is_tried = each not in untried or steps[each] > 0
         due = shares.weights[each] * relevance[each]
         return shares.steps_left[each] <= 0, is_tried, after_next / due
 
