@@ -81,6 +81,27 @@ class Follow(Sending):
 
 
 @dataclass(frozen=True)
+class Turn(Sending):
+    """In a session, which its first turn opens. The engine is sent only the new tokens.
+
+    They follow the prompt and the answer of the session's latest turn that was answered in full.
+    """
+
+    verb = "turn"
+    request: str
+    session: str
+    prompt: tuple[Tokens, ...]
+
+
+@dataclass(frozen=True)
+class Close(Command):
+    """A turn that is under way goes on to its end."""
+
+    verb = "close"
+    session: str
+
+
+@dataclass(frozen=True)
 class Step(Command):
     """One iteration of the engine's loop."""
 
@@ -129,4 +150,17 @@ class Land(Command):
     arrives: Arrival = Arrival.WHOLE
 
 
-SCHEDULER_COMMANDS = (Submit, Follow, Step, Abort, AbortAll, Flush, Pause, Resume, Land)
+Asking = Submit | Follow | Turn
+SCHEDULER_COMMANDS = (
+    Submit,
+    Follow,
+    Turn,
+    Close,
+    Step,
+    Abort,
+    AbortAll,
+    Flush,
+    Pause,
+    Resume,
+    Land,
+)

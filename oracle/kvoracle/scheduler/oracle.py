@@ -12,8 +12,16 @@ from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
 from kvoracle.scheduler import drafting, forward, loads, outputs, pages, progress, recurrence
 from kvoracle.scheduler.groups import Pool
-from kvoracle.scheduler.observed import Cached, Drafting, Load, Output, Row, Snapshot
-from kvoracle.scheduler.state import MOST_IN_FLIGHT, Iteration, Request, SchedulerState, Stage
+from kvoracle.scheduler.observed import Cached, Drafting, Ending, Load, Output, Row, Snapshot
+from kvoracle.scheduler.state import (
+    MOST_IN_FLIGHT,
+    Iteration,
+    Request,
+    SchedulerState,
+    Session,
+    Stage,
+)
+from kvoracle.scheduler.text import Text
 from kvoracle.tokens import spell
 
 QUIET_ITERATIONS = 2  # Before the engine is at rest, as it may put its last frees off for one.
@@ -25,10 +33,13 @@ ReadCache = Callable[[], Mapping[Pool, Cached]]
 class SchedulerOracle(SchedulerState):
     def check(self, command: Command) -> None:
         """Raise `Illegal` unless a client may give this command now."""
-        if isinstance(command, c.Submit | c.Follow):
+        if isinstance(command, c.Asking):
             self._check_request(command)
         elif isinstance(command, c.Abort):
             self._known(command.request)
+        elif isinstance(command, c.Close):
+            if not (command.session in self.sessions and self.sessions[command.session].is_open):
+                raise Illegal(f"there is no open session {command.session}")
         elif isinstance(command, c.Resume) and not self.is_paused:
             raise Illegal("the engine is not paused")
         elif isinstance(command, c.Land) and command.request not in self.awaited:
@@ -37,9 +48,14 @@ class SchedulerOracle(SchedulerState):
     def send(self, command: Command) -> None:
         """Take any legal command but `step`."""
         self.unread.append(command)
-        if isinstance(command, c.Submit | c.Follow):
+        if isinstance(command, c.Asking):
             name = command.request
             self.open[name] = self.requests[name] = Request(name, self.prompt_of(command), command)
+            if isinstance(command, c.Turn):
+                self.sessions.setdefault(command.session, Session()).turn = self.open[name]
+        elif isinstance(command, c.Close):
+            self.sessions[command.session].is_open = False
+            self.empty_iterations = self.quiet_iterations = 0
         elif isinstance(command, c.Abort | c.AbortAll):
             for request in self.open.values():
                 if isinstance(command, c.AbortAll) or command.request == request.name:
@@ -55,11 +71,16 @@ class SchedulerOracle(SchedulerState):
                 for request in self.open.values():
                     request.may_start_over = True
 
-    def prompt_of(self, command: c.Submit | c.Follow) -> bytes:
+    def prompt_of(self, command: c.Asking) -> bytes:
         if isinstance(command, c.Submit):
             return spell(command.prompt)
-        earlier = self.requests[command.earlier]
-        return earlier.prompt + earlier.answer + spell(command.prompt)
+        return self._context_of(command) + spell(command.prompt)
+
+    def _context_of(self, command: c.Follow | c.Turn) -> bytes:
+        if isinstance(command, c.Turn):
+            return self.sessions.get(command.session, Session()).history
+        earlier = self._known(command.earlier)
+        return earlier.prompt + earlier.answer
 
     def begin(self) -> None:
         holds_kv = any(request.computed for request in self.open.values())
@@ -71,9 +92,7 @@ class SchedulerOracle(SchedulerState):
         for row, request in zip(rows, requests, strict=True):
             self._advance(request, row)
             forward.judge_shape(self, row)
-            if row.is_ending or request.is_aborted or request.ending is not None:
-                sure = row.tokens[: len(row.tokens) - row.drafts]
-                request.text = request.text.continued(row.start, sure)
+            request.text = self._text_of(row)
             accepted = forward.judge_tokens(row, request.text)
             if row.drafts:
                 self.iteration.drafts[row.request] = accepted, row.drafts
@@ -90,6 +109,16 @@ class SchedulerOracle(SchedulerState):
             accepted_drafts = request.text.tokens(row.stop - row.drafts, request.computed)
             sampled.append([*accepted_drafts, request.text.sample(request.computed)])
             yield from progress.judge_late_row(request)
+
+    def accepted(self, rows: Sequence[Row]) -> list[int]:
+        """How many of each row's drafts `forward` is going to accept."""
+        return [forward.judge_tokens(row, self._text_of(row)) for row in rows]
+
+    def _text_of(self, row: Row) -> Text:
+        request = self._named_by_engine(row.request)
+        if row.is_ending or request.is_aborted or request.ending is not None:
+            return request.text.continued(row.start, row.tokens[: len(row.tokens) - row.drafts])
+        return request.text
 
     def draft(self, passes: Sequence[Drafting]) -> list[list[int]]:
         """Runs the drafter on rows of the latest forward step, and gives the drafts of each."""
@@ -127,6 +156,10 @@ class SchedulerOracle(SchedulerState):
         if output.ending is not None:
             request.stage, request.ending, request.late_rows = Stage.ENDED, output.ending, 0
             del self.open[request.name]
+            if isinstance(request.options, c.Turn):
+                (session := self.sessions[request.options.session]).turn = None
+                if output.ending in (Ending.LENGTH, Ending.STOP):
+                    session.history = request.prompt + request.answer[: request.delivered]
 
     def flushed(self) -> None:
         self.iteration.has_flushed = self.is_flushed = True
@@ -154,7 +187,7 @@ class SchedulerOracle(SchedulerState):
         self.quiet_iterations = self.quiet_iterations + 1 if is_quiet else 0
         is_at_rest = self.quiet_iterations >= QUIET_ITERATIONS
         if self.quiet_iterations == QUIET_ITERATIONS or (is_at_rest and iteration.has_flushed):
-            pages.judge_rest(self, snapshot, read_cache())
+            self._judge_rest(snapshot, read_cache)
 
         if iteration.has_progressed:
             self.repeated_tokens, self.stalled = 0, None
@@ -167,6 +200,10 @@ class SchedulerOracle(SchedulerState):
     def judge_after_crash(self, snapshot: Snapshot, read_cache: ReadCache) -> None:
         """An engine's own check at rest may raise first. The pages say more than its message."""
         if not (self.open or self.iteration.rows or self.iteration.began_busy or self.loads):
+            self._judge_rest(snapshot, read_cache)
+
+    def _judge_rest(self, snapshot: Snapshot, read_cache: ReadCache) -> None:
+        if self.is_flushed or not self.has_open_sessions:
             pages.judge_rest(self, snapshot, read_cache())
 
     def _advance(self, request: Request, row: Row) -> None:
@@ -193,7 +230,7 @@ class SchedulerOracle(SchedulerState):
         request.starts.clear()
         request.state_pages.clear()
 
-    def _check_request(self, command: c.Submit | c.Follow) -> None:
+    def _check_request(self, command: c.Asking) -> None:
         if self.is_paused:
             raise Illegal("a server holds new requests back while it is paused")
         if command.request in self.requests:
@@ -201,9 +238,14 @@ class SchedulerOracle(SchedulerState):
         if any(token > 255 for token, _ in command.prompt):
             raise Illegal("a token is a number below 256")
         length = sum(times for _, times in command.prompt)
-        if isinstance(command, c.Follow):
-            earlier = self._known(command.earlier)
-            length += len(earlier.prompt) + len(earlier.answer)
+        if isinstance(command, c.Turn):
+            session = self.sessions.get(command.session, Session())
+            if not self.geometry.streaming:
+                raise Illegal("a turn needs the streaming feature")
+            if not session.is_open or session.turn is not None or not length:
+                raise Illegal("a turn has new tokens, and its session is open and has no other")
+        if not isinstance(command, c.Submit):
+            length += len(self._context_of(command))
         if not length:
             raise Illegal("the prompt is empty")
         longest = self.terms.context or self.geometry.row_length - _CONTEXT_SPARE

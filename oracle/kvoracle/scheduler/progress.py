@@ -58,6 +58,8 @@ def _fit(state: SchedulerState, request: Request) -> str:
     if context := state.terms.context:
         is_near = request.longest > context - _LAST_PAGES * state.geometry.page_size
         return "near the end of the context" if is_near else "well within the context"
+    if state.has_open_sessions:
+        return "with sessions open"
     pool = state.tight_pool(request)
     return f"with the {pool.label} pool tight for it" if pool else "with room in every pool"
 

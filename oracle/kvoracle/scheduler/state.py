@@ -70,6 +70,15 @@ class Request:
 
 
 @dataclass
+class Session:
+    """An engine may keep its KV, and whatever else a request needs, until it is closed."""
+
+    history: bytes = b""
+    turn: Request | None = None  # That has not ended.
+    is_open: bool = True
+
+
+@dataclass
 class Iteration:
     """What one `step` has done."""
 
@@ -99,6 +108,7 @@ class SchedulerState:
         self._marks = {id(group): index for index, group in enumerate(groups)}
         self.requests: dict[str, Request] = {}
         self.open: dict[str, Request] = {}  # Those that have not ended.
+        self.sessions: dict[str, Session] = {}
         self.is_paused = False
         self.unread: list[Command] = []  # Sent since the latest iteration began.
         self.iteration = Iteration()  # The one in progress, or else the latest.
@@ -115,6 +125,10 @@ class SchedulerState:
         self.idle_iterations = 0  # In a row: a request open, no pause, and nothing done.
         self.repeated_tokens = 0  # Computed since any request last got further.
         self.stalled: Request | None = None  # Until something gets further, or it is aborted.
+
+    @property
+    def has_open_sessions(self) -> bool:
+        return any(session.is_open for session in self.sessions.values())
 
     def mark(self, group: Group) -> int:
         """It is added to the group's tags, since groups may share a pool."""

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from kvcheck.errors import StartUpRefused
-from kvoracle.scheduler.commands import Arrival, PauseMode, Sending
+from kvoracle.scheduler.commands import Arrival, PauseMode, Sending, Turn
 from kvoracle.scheduler.groups import (
     ChunkedLocal,
     DraftLayer,
@@ -59,6 +59,7 @@ __all__ = [
     "StartUpRefused",
     "StateUse",
     "Terms",
+    "Turn",
 ]
 
 
@@ -94,6 +95,9 @@ class Outside(Protocol):
 
     def draft(self, passes: Sequence[Drafting]) -> list[list[int]]:
         """With speculation: after `forward`, the drafts for the next step of some of its rows."""
+
+    def accepted(self, rows: Sequence[Row]) -> list[int]:
+        """With speculation: how many of each row's drafts `forward` is going to accept."""
 
     def load(self, load: Load, steps_in_flight: int) -> None:
         """With transfer: the worker starts a load, while so many forward steps are unfinished."""
@@ -139,6 +143,10 @@ class Scheduler(ABC):
         raise NotImplementedError
 
     def resume(self) -> None:
+        raise NotImplementedError
+
+    def close(self, session: str) -> None:
+        """With streaming. A session opens with the first request whose `options` are a `Turn`."""
         raise NotImplementedError
 
     def land(self, name: str, arrives: Arrival) -> None:

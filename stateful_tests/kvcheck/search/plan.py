@@ -146,7 +146,9 @@ def _check_start_up(
         probes = [plain, *(replace(plain, features=(feature,)) for feature in each.features)]
         # The user's own options may rule a setting out.
         settings = each.settings if each in first_of_variant and not selection.options else ()
-        for name, values, _, _, feature in settings:
+        for name, values, _, _, feature in (
+            s for s in settings if s.feature in (None, *each.features)
+        ):
             options, features = (*each.options, (name, values[0])), (feature,) if feature else ()
             probes.append(replace(plain, options=options, features=features))
         for probe in probes:

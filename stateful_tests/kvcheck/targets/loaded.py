@@ -78,7 +78,8 @@ class LoadedTarget:
                 if reason := self._why_not(configuration, selection.features or ()):
                     reasons[shape[2]] = reason
                 elif selection.features is None:
-                    found.append(replace(configuration, features=target.features(configuration)))
+                    features = target.drawn_features(configuration)
+                    found.append(replace(configuration, features=features))
                 else:
                     found.append(
                         replace(configuration, features=selection.features, forces_features=True)

@@ -133,5 +133,5 @@ def test_sglang(tmp_path):
     details = deployed(tmp_path, "sglang==1.0.1", "gpt-oss", flags).report["target_details"]
     due = "hybrid, page size 64, window 127, cache=unified, schedule_policy=lpm"
     assert (details["deployment"], details["flags_ignored"]) == (due, ["--tp"])
-    done = deployed(tmp_path, "sglang==1.0.1", "qwen3-next", "")
-    assert (done.returncode, "drives no mamba feature" in done.stderr) == (2, True)
+    done = deployed(tmp_path, "sglang==1.0.1", "qwen3-next", "--enable-hierarchical-cache")
+    assert (done.returncode, "drives no host feature" in done.stderr) == (2, True)

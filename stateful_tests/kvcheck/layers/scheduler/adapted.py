@@ -46,6 +46,9 @@ class AdaptedScheduler(SchedulerEngine):
     def resume(self) -> None:
         self._queue("resume")
 
+    def close(self, session: str) -> None:
+        self._queue("close", session)
+
     def land(self, name: str, arrives: p.Arrival) -> None:
         self._queue("land", name, arrives)
 
@@ -161,6 +164,9 @@ class _Renumbered:
         with self._reading():
             passes = [each._replace(tables=tables(each.tables, p.DraftLayer)) for each in passes]
         return self._outside.draft(passes)
+
+    def accepted(self, rows: Sequence[p.Row]) -> list[int]:
+        return self._outside.accepted(rows)
 
     def load(self, load: p.Load, steps_in_flight: int) -> None:
         numbering = self._numbering

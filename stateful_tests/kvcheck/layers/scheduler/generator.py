@@ -19,6 +19,7 @@ _LONGEST_PROMPT = 1 << 14
 _RECENT = 6  # Requests to which a later one may refer.
 _PRIORITIES = (0, 1, 20, 40)  # An engine may preempt only across a wide gap.
 _PROMPT_TOKENS = 4
+_SESSION_LIMITS = (1, 2, 2, 4)
 
 
 class SchedulerGenerator(Generator):
@@ -39,6 +40,8 @@ class SchedulerGenerator(Generator):
             Proposer(c.Pause, 2, self._pause),
             Proposer(c.Resume, 16, lambda choices: c.Resume(), optional=False),
             Proposer(c.Land, 12, self._land),
+            Proposer(c.Turn, 16, self._turn, optional=False),
+            Proposer(c.Close, 3, self._close),
         ]
 
     def drain(self) -> Iterator[Command]:
@@ -46,6 +49,14 @@ class SchedulerGenerator(Generator):
         state = self._state
         if state.is_paused:
             yield c.Resume()
+        yield from self._to_rest()
+        if sessions := [name for name, session in state.sessions.items() if session.is_open]:
+            yield from map(c.Close, sessions)
+            yield from self._to_rest()
+        yield from (c.Flush(), c.Step())
+
+    def _to_rest(self) -> Iterator[Command]:
+        state = self._state
         while not self._is_at_rest():
             if state.stalled is not None:
                 if state.stalled.is_aborted:
@@ -53,7 +64,6 @@ class SchedulerGenerator(Generator):
                 yield c.Abort(state.stalled.name)
             yield from map(c.Land, list(state.awaited))
             yield c.Step()
-        yield from (c.Flush(), c.Step())
 
     def _is_at_rest(self) -> bool:
         state = self._state
@@ -136,6 +146,32 @@ class SchedulerGenerator(Generator):
         if not (awaited := self._state.awaited):
             return None
         return c.Land(choices.one_of(awaited), choices.one_of(_ARRIVALS))
+
+    def _turn(self, choices: Choices) -> Command | None:
+        state = self._state
+        if self._is_crowded():
+            return None
+        sessions = {name: each for name, each in state.sessions.items() if each.is_open}
+        idle = [name for name, each in sessions.items() if each.turn is None]
+        if idle and choices.below(4):
+            session, size = choices.one_of(idle), state.geometry.page_size
+            length = choices.one_of((1, choices.between(1, size + 2), choices.between(1, 3 * size)))
+            prompt: tuple[Tokens, ...] = (Tokens(choices.below(_PROMPT_TOKENS), length),)
+        elif len(sessions) < choices.one_of(_SESSION_LIMITS):
+            session = self._new_name()
+            prompt = (Tokens(choices.below(_PROMPT_TOKENS), self._prompt_length(choices)),)
+        else:
+            return None
+        return c.Turn(self._new_name(), session, prompt, **self._options(choices))
+
+    def _close(self, choices: Choices) -> Command | None:
+        """It picks the stage of the session's turn first."""
+        sessions = self._state.sessions.items()
+        stages = {name: each.turn and each.turn.stage for name, each in sessions if each.is_open}
+        if not stages:
+            return None
+        stage = choices.one_of(list(dict.fromkeys(stages.values())))
+        return c.Close(choices.one_of([name for name in stages if stages[name] is stage]))
 
     def _submit(self, choices: Choices) -> Command | None:
         if self._is_crowded():

@@ -10,6 +10,7 @@ from kvoracle.scheduler import commands as c
 from kvoracle.scheduler.observed import Ending
 from kvoracle.scheduler.oracle import QUIET_ITERATIONS
 from kvoracle.scheduler.state import SchedulerState, Stage
+from kvoracle.tokens import spell
 
 ALL = HardCases()
 _TRANSFER, _SPECULATION = Feature.TRANSFER, Feature.SPECULATION
@@ -37,6 +38,10 @@ _DRAFTS_REJECTED = ALL.define("drafts rejected", c.Submit, feature=_SPECULATION)
 _LOAD_PAST_A_HIT = ALL.define("load that goes on from the cache", c.Submit, feature=_TRANSFER)
 _LANDS_OUT_OF_ORDER = ALL.define("load that overtakes another", c.Land, feature=_TRANSFER)
 _RUN_AFTER_FAILURE = ALL.define("request runs after its load failed", c.Land, feature=_TRANSFER)
+_STREAMING = Feature.STREAMING
+_LATER_TURN = ALL.define("turn that goes on from its session's KV", c.Turn, feature=_STREAMING)
+_TURN_RETRACTED = ALL.define("retraction of a turn", c.Turn, c.Pause, feature=_STREAMING)
+_CLOSE_IN_A_TURN = ALL.define("close of a session in mid-turn", c.Close, feature=_STREAMING)
 _REST = ALL.define("engine at rest", c.Step)
 
 
@@ -56,6 +61,8 @@ def of_command(state: SchedulerState, command: Command) -> Iterator[str]:
             yield _PAUSE_MID_PROMPT
         if state.steps_in_flight:
             yield _PAUSE_IN_FLIGHT
+    elif isinstance(command, c.Close) and state.sessions[command.session].turn:
+        yield _CLOSE_IN_A_TURN
     elif isinstance(command, c.Land) and command.request != state.awaited[0]:
         yield _LANDS_OUT_OF_ORDER
 
@@ -74,6 +81,11 @@ def of_iteration(state: SchedulerState) -> Iterator[str]:
             options = state.requests[name].options
             earlier = state.requests[options.earlier] if isinstance(options, c.Follow) else None
             yield _HIT_ON_ANSWER if earlier and start > len(earlier.prompt) else _HIT
+            yield from (
+                [_LATER_TURN]
+                if isinstance(options, c.Turn) and start > len(spell(options.prompt))
+                else []
+            )
             yield from [_HIT_ON_STATE] if state.recurrent else []
         elif stage is Stage.LOADED and state.requests[name].load_has_failed:
             yield _RUN_AFTER_FAILURE
@@ -84,6 +96,8 @@ def of_iteration(state: SchedulerState) -> Iterator[str]:
         yield _LOAD_PAST_A_HIT
     if iteration.retracted and not state.is_paused:
         yield _RETRACTION_IN_FLIGHT if state.geometry.overlap else _RETRACTION
+    if any(isinstance(state.requests[name].options, c.Turn) for name in iteration.retracted):
+        yield _TURN_RETRACTED
     for name, ending in iteration.ended:
         yield _ENDED[ending]
         if state.steps_in_flight and any(name == row[0] for row in iteration.rows):

@@ -83,6 +83,7 @@ LAYER = Layer(
     protocol_features={
         **dict.fromkeys((Feature.OVERLAP, Feature.PRIORITY, Feature.MAMBA, Feature.SPECULATION)),
         Feature.TRANSFER: "land",
+        Feature.STREAMING: "close",
     },
     adapt=AdaptedScheduler,
     write_test=regression.write_test,

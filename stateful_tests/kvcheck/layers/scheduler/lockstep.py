@@ -14,7 +14,7 @@ from kvcheck.lockstep.step import Lockstep
 from kvcheck.lockstep.view import StateView
 from kvcheck.model.failure import Situation
 from kvcheck.protocol.scheduler import Request
-from kvoracle import Illegal, Violation, properties
+from kvoracle import Feature, Illegal, Violation, properties
 from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
 from kvoracle.scheduler.observed import Ending
@@ -22,7 +22,9 @@ from kvoracle.scheduler.oracle import SchedulerOracle
 
 R = TypeVar("R")
 
-_OPTIONAL: tuple[type[Command], ...] = c.Flush, c.Pause, c.Resume, c.Land
+_OPTIONAL: tuple[type[Command], ...] = c.Flush, c.Pause, c.Resume, c.Land, c.Close
+_NEEDS: dict[type[Command], Feature] = {c.Land: Feature.TRANSFER}
+_NEEDS |= dict.fromkeys((c.Turn, c.Close), Feature.STREAMING)
 
 
 class SchedulerLockstep(Lockstep):
@@ -44,10 +46,13 @@ class SchedulerLockstep(Lockstep):
         self._lacking = {kind for kind in _OPTIONAL if not engine.offers(kind.verb)}
 
     def offers(self, kind: type[Command]) -> bool:
-        return kind not in self._lacking and (kind is not c.Land or self.setup.geometry.transfer)
+        return kind not in self._lacking and _NEEDS.get(kind) in (
+            None,
+            *self.setup.geometry.features,
+        )
 
     def unchecked_operations(self) -> set[str]:
-        return {kind.verb for kind in self._lacking - {c.Land}}
+        return {kind.verb for kind in self._lacking - _NEEDS.keys()}
 
     def check(self, command: Command) -> None:
         if type(command) in self._lacking:
@@ -93,13 +98,15 @@ class SchedulerLockstep(Lockstep):
 
     def _send(self, command: Command) -> None:
         engine = self.engine
-        if isinstance(command, c.Submit | c.Follow):
+        if isinstance(command, c.Asking):
             sent = self.oracle.requests[command.request]
             engine.submit(Request(sent.name, sent.prompt, sent.stop_token, command))
         elif isinstance(command, c.Abort | c.AbortAll):
             engine.abort(command.request if isinstance(command, c.Abort) else None)
         elif isinstance(command, c.Land):
             engine.land(command.request, command.arrives)
+        elif isinstance(command, c.Close):
+            engine.close(command.session)
         elif isinstance(command, c.Pause):
             engine.pause(command.mode)
         else:

@@ -20,7 +20,7 @@ class SchedulerMachine(LockstepMachine):
         self.start(geometry, settings)
 
     @precondition(lambda self: not self.oracle.is_paused)
-    @rule(call=calls(c.Submit, c.Follow))
+    @rule(call=calls(c.Submit, c.Follow, c.Turn))
     def submit(self, call: Call) -> None:
         self.make(call)
 
@@ -30,7 +30,7 @@ class SchedulerMachine(LockstepMachine):
         self.make(*[c.Step.verb] * times)
 
     @precondition(lambda self: self.oracle.requests)
-    @rule(call=calls(c.Abort, c.AbortAll, c.Flush, c.Pause))
+    @rule(call=calls(c.Abort, c.AbortAll, c.Flush, c.Pause, c.Close))
     def interrupt(self, call: Call) -> None:
         self.make(call)
 

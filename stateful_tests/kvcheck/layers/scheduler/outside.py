@@ -41,6 +41,9 @@ class Judged:
     def draft(self, passes: Sequence[Drafting]) -> list[list[int]]:
         return self._judge(self._oracle.draft, passes) or [[0] * each.drafts for each in passes]
 
+    def accepted(self, rows: Sequence[Row]) -> list[int]:
+        return self._judge(self._oracle.accepted, rows) or [0] * len(rows)
+
     def load(self, load: Load, steps_in_flight: int) -> None:
         self._judge(self._oracle.load, load, steps_in_flight)
 

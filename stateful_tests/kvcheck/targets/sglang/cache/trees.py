@@ -24,7 +24,8 @@ def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
 
     def of_unified(node: Any, prefix: bytes) -> Sequence[CachedPage]:
         # The full pool's component comes first, and with one pool it stands for both.
-        full, swa = (node.component_data[tree.tree_components[side]] for side in (0, -1))
+        sides = 0, 0 if geometry.mamba else -1
+        full, swa = (node.component_data[tree.tree_components[side]] for side in sides)
         if full.value is None:  # It is on the host alone.
             return ()
         live = swa.value is not None

@@ -24,10 +24,14 @@ _FEATURES = {
 
 def deployed(modules: Modules, model: Model, flags: Flags) -> tuple[Selection, list[str]]:
     features = [feature for name, feature in _FEATURES.items() if flags.is_on(name)]
+    if not flags.take("speculative_algorithm", "EAGLE").upper().startswith(("EAGLE", "NEXTN")):
+        raise CheckError("kvcheck drives no --speculative-algorithm but EAGLE and NEXTN")
+    if flags.count("speculative_eagle_topk", 1) != 1:
+        raise CheckError("kvcheck drives EAGLE only with --speculative-eagle-topk 1")
     features += [] if flags.is_on("disable_overlap_schedule") else [Feature.OVERLAP]
     features += [Feature.MAMBA] if LayerType.RECURRENT in model.layers else []
     cache = catalog.CHUNK if flags.is_on("disable_radix_cache") else catalog.UNIFIED
-    given = {name: flags.take(name) for name in settings.NAMES if name not in settings.VARIABLES}
+    given = {name: flags.take(name) for name in settings.ARGUMENTS}
     options = ("cache", cache), *((name, value) for name, value in given.items() if value)
 
     is_hybrid = not flags.is_on("disable_hybrid_swa_memory") and _has_two_pools(modules, model)

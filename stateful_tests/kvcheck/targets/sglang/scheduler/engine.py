@@ -1,6 +1,6 @@
 """Turns clients' commands into SGLang's messages, and its batches and outputs into the oracle's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from types import FrameType
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvcheck.layers.allocator.engine import AllocatorEngine, on_host
-from kvcheck.layers.scheduler.engine import SchedulerEngine
+from kvcheck.layers.scheduler.engine import NotePages, SchedulerEngine
 from kvcheck.protocol.scheduler import Outside, Request, Terms
 from kvcheck.sync import kernel_launch
 from kvcheck.targets.loading.clock import Clock
@@ -21,33 +21,36 @@ from kvcheck.targets.sglang.blame import blamed
 from kvcheck.targets.sglang.cache import catalog, trees
 from kvcheck.targets.sglang.cache.server_setup import core_of
 from kvcheck.targets.sglang.scheduler import messages
+from kvcheck.targets.sglang.scheduler.mamba import StateSlots
 from kvcheck.targets.sglang.scheduler.modules import Modules
 from kvcheck.targets.sglang.scheduler.results import step_result
 from kvcheck.targets.sglang.scheduler.start_up import Hooks, start_up
 from kvoracle import Geometry
-from kvoracle.scheduler.commands import PauseMode
-from kvoracle.scheduler.groups import FullAttention, Pool, SlidingWindow
-from kvoracle.scheduler.observed import Cached, Ending, Row, Slots, Snapshot
+from kvoracle.scheduler.commands import PauseMode, Turn
+from kvoracle.scheduler.groups import DraftLayer, FullAttention, Pool, Recurrent, SlidingWindow
+from kvoracle.scheduler.observed import Cached, Drafting, Ending, Row, Slots, Snapshot
 
 _ITERATION_SECONDS = 0.05
+_REAPING_SECONDS = 0.25  # SGLang looks for closed sessions only once a second.
 _LIMITS = {"max_queued_requests", "req_waiting_timeout", "req_running_timeout"}
 _clock = Clock()
 
 
 class SGLangScheduler(SchedulerEngine):
-    terms = Terms(extras=True, empty_answers=True)
-
     def __init__(
         self, modules: Modules, geometry: Geometry, options: Mapping[str, str], undo: ExitStack
     ) -> None:
         self._modules, self._geometry = modules, geometry
+        self.terms = Terms(extras=not geometry.speculation, empty_answers=True)
+        self._sessions: set[str] = set()
+        self._drafts: dict[str, list[int]] = {}  # For each request's next step.
         self._limits = options.keys() & _LIMITS
         self._inbox: list[Any] = []
         self._outside: Outside
         self._reqs: dict[str, Any] = {}  # SGLang's record of each request that may hold a row.
         _clock.restart("sglang")
         self._loop = SteppedLoop(lambda: self.scheduler.run_event_loop())
-        hooks = Hooks(self._loop.wait_for_input, self._take_output, self._forward)
+        hooks = Hooks(self._loop.wait_for_input, self._take_output, self._forward, self._verify)
         self.scheduler = start_up(modules, geometry, options, hooks, undo)
         _clock.restart("sglang")  # For the modules that start-up has imported.
         undo.callback(self._loop.close)
@@ -61,13 +64,30 @@ class SGLangScheduler(SchedulerEngine):
         if geometry.hybrid:  # SGLang's window leaves out the query's own key.
             pool = Pool("SWA", geometry.swa_pages, geometry.page_size)
             self.groups = [*self.groups, SlidingWindow(pool, keys=geometry.window + 1)]
+        self._attention = list(self.groups)
+        self._states = self._draft_pool = None
+        if geometry.mamba:
+            self._states = StateSlots(modules, self.scheduler, lambda: self._outside)
+            self.groups = [*self.groups, Recurrent(self._states.pool)]
+        # A recurrent model's tree and a session both keep a last slot whose next token may change.
+        elif geometry.speculation and not geometry.streaming:
+            self._draft_pool = self.groups[0].pool._replace(label="draft")
+            self.groups = [*self.groups, DraftLayer(self._draft_pool)]
 
     def submit(self, request: Request) -> None:
+        if isinstance(turn := request.options, Turn) and turn.session not in self._sessions:
+            self._sessions.add(turn.session)
+            opening = self._modules.messages.OpenSessionReqInput
+            given = {"session_id": turn.session, "capacity_of_str_len": self._geometry.row_length}
+            self._inbox.append(partial(opening, streaming=True, **given))
         self._inbox.append(partial(messages.generate, self._modules, request, self._geometry))
 
     def abort(self, name: str | None) -> None:
         which = {"abort_all": True} if name is None else {"rid": messages.rid_of(name)}
         self._inbox.append(partial(self._modules.messages.AbortReq, **which))
+
+    def close(self, session: str) -> None:
+        self._inbox.append(partial(self._modules.messages.CloseSessionReqInput, session_id=session))
 
     def flush(self) -> None:
         self._inbox.append(self._modules.messages.FlushCacheReqInput)
@@ -82,7 +102,7 @@ class SGLangScheduler(SchedulerEngine):
     @blamed
     def step(self, outside: Outside) -> None:
         self._outside, inbox, self._inbox = outside, self._inbox, []
-        _clock.sleep(_ITERATION_SECONDS)
+        _clock.sleep(_REAPING_SECONDS if self._is_closing() else _ITERATION_SECONDS)
         self._loop.iterate([make() for make in inbox])
 
     def snapshot(self) -> Snapshot:
@@ -90,9 +110,11 @@ class SGLangScheduler(SchedulerEngine):
         sides = [allocator]
         if self._geometry.hybrid:
             sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator]
-        free = {
-            group.pool: free_pages(side) for group, side in zip(self.groups, sides, strict=True)
-        }
+        free = {g.pool: free_pages(side) for g, side in zip(self._attention, sides, strict=True)}
+        if self._states:
+            free[self._states.pool] = self._states.free()
+        if self._draft_pool:  # It has the full pool's slots.
+            free[self._draft_pool] = free[self.groups[0].pool]
         free[self._row_pool] = scheduler.req_to_token_pool.free_slots
         self._reqs = {n: r for n, r in self._reqs.items() if r.kv.req_pool_idx is not None}
         rows = self._read_table()
@@ -102,7 +124,7 @@ class SGLangScheduler(SchedulerEngine):
             if not req.finished()
         }
         queues = (vars(scheduler).get(name, ()) for name in ("inflight_steps", "result_queue"))
-        return Snapshot(free, running, sum(map(len, queues)))
+        return Snapshot(free, running, sum(map(len, queues)), has_work=self._is_closing())
 
     def cached(self) -> Mapping[Pool, Cached]:
         tree, geometry, size = self.scheduler.tree_cache, self._geometry, self._geometry.page_size
@@ -122,10 +144,20 @@ class SGLangScheduler(SchedulerEngine):
                 swa[page.swa_locked].append(int(peers[0]) // size)
         sizes = trees.sizes(tree, geometry.variant)
         sides = Cached(*full, sizes["full_evictable"]), Cached(*swa, sizes.get("swa_evictable"))
-        return {group.pool: side for group, side in zip(self.groups, sides, strict=False)}
+        cached = {group.pool: side for group, side in zip(self._attention, sides, strict=False)}
+        cached |= {self._states.pool: self._states.cached()} if self._states else {}
+        return cached | ({self._draft_pool: sides[0]} if self._draft_pool else {})
+
+    def watch_pages(self, note: NotePages) -> None:
+        if self._states:
+            self._states.watch_pages(note)
 
     def schedules(self, frame: FrameType) -> bool:
         return str(frame.f_globals.get("__name__")).startswith("sglang.srt.managers.")
+
+    def _is_closing(self) -> bool:
+        sessions = self.scheduler.session_controller.sessions if self._sessions else {}
+        return any(session.close_on_finish for session in sessions.values())
 
     def _read_table(self) -> NDArray[Any]:
         """Each request's row. It reads the mapping too, for `_in_each_group`."""
@@ -135,8 +167,42 @@ class SGLangScheduler(SchedulerEngine):
 
     def _forward(self, batch: Any) -> Any:
         with kernel_launch():
-            tokens = [token for [token] in self._outside.forward(list(self._rows_of(batch)))]
+            rows = list(self._rows_of(batch))
+            rows = list(self._states.in_step(batch, rows)) if self._states else rows
+            tokens = [token for [token] in self._outside.forward(rows)]
+            self._draft(rows)
         return step_result(self._modules, batch, tokens, self._geometry.overlap)
+
+    def _verify(self, batch: Any) -> list[list[int]]:
+        """As EAGLE's `verify`. A row starts at the length before the step, with its bonus token."""
+        with kernel_launch():
+            table, rows = self._read_table(), []
+            columns = batch.seq_lens, batch.req_pool_indices, batch.spec_info.bonus_tokens
+            for req, start, index, bonus in zip(
+                batch.reqs, *(_numbers(c).tolist() for c in columns), strict=False
+            ):
+                self._reqs[name := messages.name_of(req.rid)] = req
+                drafts = self._drafts[name]
+                stop = start + 1 + len(drafts)
+                tables = self._in_each_group(table[index, : min(stop, req.kv.kv_allocated_len)])
+                writes = tuple(slots[start:] for slots in tables)
+                row = Row(name, start, stop, [bonus, *drafts], writes, tables, drafts=len(drafts))
+                rows.append(row._replace(is_ending=_is_ending(req)))
+            if self._states:
+                accepted = self._outside.accepted(rows)
+                rows = list(self._states.in_verification(batch, rows, accepted))
+            tokens = self._outside.forward(rows)
+            self._draft(rows)
+        return tokens
+
+    def _draft(self, rows: Sequence[Row]) -> None:
+        if self._geometry.speculation:
+            count = self._modules.context.get_spec().speculative_num_draft_tokens - 1
+            layers = slice(1 if self._draft_pool else 0)
+            passes = [Drafting(row.request, count, row.stop, row.tables[layers]) for row in rows]
+            self._drafts |= zip(
+                (row.request for row in rows), self._outside.draft(passes), strict=True
+            )
 
     def _rows_of(self, batch: Any) -> Iterator[Row]:
         """As `ForwardBatch.init_new` reads a batch. What does not add up is the oracle's to say."""
@@ -166,7 +232,7 @@ class SGLangScheduler(SchedulerEngine):
                 tuple(slots[own] for slots in writes),
                 self._in_each_group(table[index if 0 <= index < len(table) else 0, :stop]),
                 (host_stop,),
-                is_ending=req.to_finish is not None or req.finished(),
+                is_ending=_is_ending(req),
             )
 
     def _in_each_group(self, slots: NDArray[Any]) -> Slots:
@@ -186,6 +252,10 @@ class SGLangScheduler(SchedulerEngine):
         if ending is Ending.ABORTED and "req_running_timeout" in self._limits:
             return Ending.SHED
         return Ending.NO_ROOM if ending is Ending.SHED and not self._limits else ending
+
+
+def _is_ending(req: Any) -> bool:
+    return req.to_finish is not None or bool(req.finished())
 
 
 def _numbers(tensor: torch.Tensor | None) -> NDArray[Any]:

@@ -70,6 +70,9 @@ class SchedulerLayer:
         try:
             if name in settings.VARIABLES:
                 settings.variable(self.modules.envs, name).parse(text)
+            elif name in settings.OF_THE_MODEL:
+                if not text.isdecimal() or int(text) < 2:
+                    raise ValueError("it is a whole number above 1")
             else:
                 settings.parse(self.modules.flags[name], text)
         except ValueError as error:
@@ -98,7 +101,7 @@ class SchedulerLayer:
     def _has(self, name: str) -> bool:
         if name in settings.VARIABLES:
             return settings.variable(self.modules.envs, name) is not None
-        return name in self.modules.flags
+        return name in self.modules.flags or name in settings.OF_THE_MODEL
 
     def _choices(self, name: str) -> tuple[str, ...]:
         return tuple(self.modules.flags[name].choices or ())

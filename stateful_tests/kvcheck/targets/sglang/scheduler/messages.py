@@ -10,8 +10,9 @@ import numpy as np
 from kvcheck.protocol.scheduler import Request
 from kvcheck.targets.sglang.scheduler.modules import Modules
 from kvoracle import Geometry
-from kvoracle.scheduler.commands import Delivery, EndOfSequence, Extra
+from kvoracle.scheduler.commands import Delivery, EndOfSequence, Extra, Turn
 from kvoracle.scheduler.observed import Ending, Output
+from kvoracle.tokens import spell
 
 _END_OF_NAME = "/"  # An abort goes by prefix, so that of `a` would end `a1` too.
 _ENDINGS = {"length": Ending.LENGTH, "stop": Ending.STOP}
@@ -34,9 +35,13 @@ def generate(modules: Modules, request: Request, geometry: Geometry) -> Any:
         ignore_eos=options.eos is EndOfSequence.IGNORED,
     )
     sampling.normalize(None)
+    tokens, session = request.prompt, None
+    if isinstance(options, Turn):  # SGLang has the rest.
+        tokens, session = spell(options.prompt), modules.messages.SessionParams(id=options.session)
     return modules.messages.TokenizedGenerateReqInput(
         rid=rid_of(request.name),
-        input_ids=array("q", list(request.prompt)),
+        input_ids=array("q", list(tokens)),
+        session_params=session,
         sampling_params=sampling,
         stream=options.output is Delivery.STREAMED,
         priority=options.priority if geometry.priority else None,

@@ -98,6 +98,25 @@ class Modules:
         gc.freeze()  # Each scheduler leaves cycles behind, and collecting them would walk all this.
         atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks on the way out.
 
+    def model_of(self, geometry: Geometry, mamba_chunk_size: int) -> HuggingFaceConfig:
+        """Qwen3-Next is SGLang's plainest recurrent model."""
+        model = HuggingFaceConfig.of(geometry)
+        if not geometry.mamba:
+            return model
+        # It asks torch, and not SGLang's platform, whether there is an accelerator.
+        self.load("arg_groups.mamba_hook").get_platform = lambda: SimpleNamespace(is_cuda=True)
+        self.load("mem_cache.memory_pool").MambaPool._warmup_fused_copy_slot_kernel = nothing
+        utilities = self.load("configs.mamba_utils")
+        sizes = dict.fromkeys(("tp_world_size", "n_groups", "num_heads", "state_size"), 1)
+        sizes |= dict.fromkeys(("intermediate_size", "head_dim", "conv_kernel"), 2)
+        shape = utilities.Mamba2StateShape.create(**sizes)
+        model = self.load("configs.hybrid_arch").Qwen3NextConfig(**vars(model))
+        model.architectures, model.model_type = ["Qwen3NextForCausalLM"], "qwen3_next"
+        model.linear_layer_ids, model.full_attention_layer_ids = [0], [1]
+        model.mamba2_cache_params = utilities.Mamba2CacheParams(layers=[0], shape=shape)
+        model.mamba_chunk_size = mamba_chunk_size
+        return model
+
     def has(self, name: str) -> bool:
         return self.release.has_module(f"srt.{name}")
 
@@ -113,11 +132,11 @@ class Modules:
         _replace("get_context_length", lambda config: config.max_position_embeddings)
         _replace("sdsa_index_head_dim", nothing, is_in_all_releases=False)
         self.load("configs.model_config").ModelConfig._verify_quantization = nothing
-        # Other models' config classes, which come from transformers, serve only `isinstance`.
+        # Other models' config classes, which come from transformers, serve `isinstance`.
         architectures = vars(self.load("configs.hybrid_arch"))
         for name, value in architectures.items():
             if name.endswith("Config") and type(value) is Placeholder:
-                architectures[name] = type(name, (), {})
+                architectures[name] = type(name, (HuggingFaceConfig,), {})
 
     def _replace_what_needs_a_machine(self) -> None:
         _replace("get_device_memory_capacity", lambda *args, **kwargs: _DEVICE_MEMORY_MB)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ def step_result(modules: Modules, batch: Any, tokens: list[int], overlap: bool) 
     with unheard():
         sampled = torch.tensor(tokens, dtype=torch.int64, device="cuda")
     # Under overlap the loop must wait for the copy to the host, and not for the device.
-    for name in () if overlap else _READS:
-        setattr(sampled, name, _allowed(sampled, name))
+    if not overlap:
+        _allow_reads(sampled)
     logits = modules.load("layers.logits_processor").LogitsProcessorOutput(next_token_logits=None)
     if batch.return_logprob:
         _add_logprobs(logits, batch, tokens)
@@ -30,6 +31,31 @@ def step_result(modules: Modules, batch: Any, tokens: list[int], overlap: bool) 
     return _result_class(modules)(
         logits_output=logits, next_token_ids=sampled, can_run_cuda_graph=False
     )
+
+
+def verification_result(modules: Modules, batch: Any, tokens: list[list[int]]) -> Any:
+    """`tokens` has each row's accepted drafts, and one more. The rest of its stride is junk."""
+    stride = modules.context.get_spec().speculative_num_draft_tokens
+    padded = [token for own in tokens for token in (*own, *[0] * (stride - len(own)))]
+    with unheard():
+        sampled = torch.tensor(padded, dtype=torch.int32, device="cuda")
+        counts = torch.tensor(list(map(len, tokens)), dtype=torch.int32, device="cuda")
+    lengths = batch.seq_lens + counts
+    if modules.context.get_schedule().disable_overlap_schedule:
+        _allow_reads(sampled, counts, lengths)
+    return _result_class(modules)(
+        logits_output=modules.load("layers.logits_processor").LogitsProcessorOutput(None),
+        next_token_ids=sampled,
+        accept_lens=counts,
+        new_seq_lens=lengths,
+        speculative_num_draft_tokens=stride,
+        can_run_cuda_graph=False,
+    )
+
+
+def _allow_reads(*results: torch.Tensor) -> None:
+    for result, name in product(results, _READS):
+        setattr(result, name, _allowed(result, name))
 
 
 def _add_logprobs(logits: Any, batch: Any, tokens: list[int]) -> None:

@@ -61,7 +61,17 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
         DrawnSetting("disable_priority_preemption", _ON, 8, feature=priority),
         DrawnSetting("schedule_low_priority_values_first", _ON, 6, feature=priority),
         DrawnSetting("priority_scheduling_preemption_threshold", ("0",), 3, feature=priority),
+        DrawnSetting("speculative_num_steps", ("2", "3", "4"), 4, 3, Feature.SPECULATION),
     ]
+    if not has_window:  # A request seldom lives to see SGLang's own chunk and interval.
+        mamba, interval = Feature.MAMBA, -(-8 // page_size) * page_size
+        settings += [
+            DrawnSetting("mamba_chunk_size", ("4", "2", "8"), 16, 15, mamba),
+            DrawnSetting("mamba_track_interval", (str(interval), str(2 * interval)), 8, 7, mamba),
+            DrawnSetting("max_mamba_cache_size", ("12", "6", "8", "10", "16", "20"), 4, 3, mamba),
+            DrawnSetting("mamba_radix_cache_strategy", (), 2, feature=mamba),
+            DrawnSetting("hybrid_cache_checkpoints_level", ("3",), 2, feature=mamba),
+        ]
     if has_window:  # The default interval, 128 tokens, is seldom reached in pools this small.
         settings.append(
             DrawnSetting("swa_eviction_interval", ("1", "2", "8", "1"), sequences=7, out_of=8)
@@ -70,7 +80,9 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
     return settings
 
 
-NAMES = tuple(setting.name for setting in drawn(1, has_window=True))
+NAMES = tuple(dict.fromkeys(each.name for window in (True, False) for each in drawn(1, window)))
+OF_THE_MODEL = ("mamba_chunk_size",)  # It is in its config.json, and is no argument.
+ARGUMENTS = tuple(name for name in NAMES if name not in (*VARIABLES, *OF_THE_MODEL))
 
 
 def variable(envs: Any, name: str) -> Any:
@@ -80,7 +92,7 @@ def variable(envs: Any, name: str) -> Any:
 
 
 def arguments_in(options: Mapping[str, str]) -> dict[str, str]:
-    return {name: options[name] for name in NAMES if name in options and name not in VARIABLES}
+    return {name: options[name] for name in ARGUMENTS if name in options}
 
 
 def parse(flag: argparse.Action, text: str) -> object:
@@ -89,8 +101,8 @@ def parse(flag: argparse.Action, text: str) -> object:
         if text not in ("true", "1", "false", "0"):
             raise ValueError("it is true or false")
         return text in ("true", "1")
-    if flag.choices is not None and text not in flag.choices:
-        raise ValueError(f"it is one of {', '.join(flag.choices)}")
+    if flag.choices is not None and text not in map(str, flag.choices):
+        raise ValueError(f"it is one of {', '.join(map(str, flag.choices))}")
     try:
         return flag.type(text) if callable(flag.type) else text
     except argparse.ArgumentTypeError as error:

@@ -17,10 +17,13 @@ from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.cache.server_setup import core_of
 from kvcheck.targets.sglang.kernels import STAND_IN
 from kvcheck.targets.sglang.scheduler import settings
-from kvcheck.targets.sglang.scheduler.modules import HuggingFaceConfig, Modules, nothing
+from kvcheck.targets.sglang.scheduler.drafter import Verify, build_drafter
+from kvcheck.targets.sglang.scheduler.modules import Modules, nothing
 from kvcheck.targets.sglang.scheduler.worker import build_worker, group_of_one
 from kvoracle import Geometry
 
+_MAMBA_CHUNK = 64  # As in the real kernels.
+_STATES_PER_ROW = 5  # The most that a request takes.
 _GROUPS = ("tp_group", "pp_group", "attn_tp_group", "attn_cp_group", "world_group")
 _GROUP_GLOBALS = ("_TP", "_PP", "_ATTN_TP", "_ATTN_CP", "_WORLD", "_MOE_EP", "_MOE_TP", "_MOE_DP")
 
@@ -31,13 +34,14 @@ class Hooks(NamedTuple):
     receive: Callable[[], list[Any]]
     send: Callable[..., None]
     forward: Callable[[Any], Any]
+    verify: Verify
 
 
 def start_up(
     modules: Modules, geometry: Geometry, options: Mapping[str, str], hooks: Hooks, undo: ExitStack
 ) -> Any:
     """The scheduler, ready for its loop. `undo` takes back its arguments and variables."""
-    modules.model = HuggingFaceConfig.of(geometry)
+    modules.model = modules.model_of(geometry, int(options.get("mamba_chunk_size", _MAMBA_CHUNK)))
     modules.context.reset_context()
     undo.callback(modules.context.reset_context)
     _set_variables(modules, options, undo)
@@ -49,6 +53,8 @@ def start_up(
         raise
     except (ValueError, AssertionError, RuntimeError) as error:
         raise StartUpRefused(f"SGLang's start-up refuses it: {one_line(error)}") from error
+    if geometry.overlap and modules.context.get_schedule().disable_overlap_schedule:
+        raise StartUpRefused("SGLang's start-up switches overlap off")
     scheduler.tree_cache.pretty_print = nothing  # It would print the tree into our report.
     if (core := core_of(scheduler.tree_cache)) not in (None, options.get("core", core)):
         raise StartUpRefused(f"SGLang's start-up falls back to its {core} tree core")
@@ -107,8 +113,18 @@ def _arguments(modules: Modules, geometry: Geometry, options: Mapping[str, str])
         "enable_priority_scheduling": geometry.priority,
         "disable_radix_cache": options["cache"] == catalog.CHUNK,
     }
+    if geometry.mamba:
+        arguments["max_mamba_cache_size"] = _STATES_PER_ROW * geometry.row_count
+    if geometry.streaming:
+        arguments["enable_streaming_session"] = True
     for name, text in settings.arguments_in(options).items():
         arguments[name] = settings.parse(modules.flags[name], text)
+    if geometry.speculation:
+        steps = arguments.setdefault("speculative_num_steps", 1)
+        arguments |= {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 1}
+        arguments["speculative_num_draft_tokens"] = steps + 1
+        arguments["speculative_draft_model_path"] = _empty_folder()
+        del arguments["enable_return_hidden_states"]
     return arguments
 
 
@@ -174,6 +190,10 @@ def _without_weights_or_sockets(modules: Modules) -> type:
 
         def maybe_init_draft_worker(self) -> None:
             self.draft_worker = self.external_corpus_manager = None
+            if self.kvcheck.geometry.speculation:
+                self.draft_worker = build_drafter(
+                    modules, self.tp_worker, self.kvcheck.hooks.verify
+                )
 
         def init_moe_gemm_config(self) -> None:
             self.require_mlp_sync = False

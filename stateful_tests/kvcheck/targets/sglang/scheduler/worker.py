@@ -58,7 +58,7 @@ class Runner(Stub):
             is_hybrid_swa=shared["model_config"].is_hybrid_swa,
             sliding_window_size=geometry.window or None,
             forward_stream=torch.cuda.Stream(),  # type: ignore[no-untyped-call]
-            spec_algorithm=algorithms.from_string(None),
+            spec_algorithm=algorithms.from_string("EAGLE" if geometry.speculation else None),
             prefill_aware_swa=False,
             **dict.fromkeys(("memory_pool_config", "req_to_token_pool", "attn_backend")),
             **dict.fromkeys(("token_to_kv_pool_allocator", "canary_manager")),
