@@ -110,7 +110,8 @@ class Modules:
         sizes = dict.fromkeys(("tp_world_size", "n_groups", "num_heads", "state_size"), 1)
         sizes |= dict.fromkeys(("intermediate_size", "head_dim", "conv_kernel"), 2)
         shape = utilities.Mamba2StateShape.create(**sizes)
-        model = self.load("configs.hybrid_arch").Qwen3NextConfig(**vars(model))
+        kind: type[HuggingFaceConfig] = self.load("configs.hybrid_arch").Qwen3NextConfig
+        model = kind(**vars(model))
         model.architectures, model.model_type = ["Qwen3NextForCausalLM"], "qwen3_next"
         model.linear_layer_ids, model.full_attention_layer_ids = [0], [1]
         model.mamba2_cache_params = utilities.Mamba2CacheParams(layers=[0], shape=shape)

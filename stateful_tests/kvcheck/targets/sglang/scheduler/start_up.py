@@ -96,7 +96,7 @@ def _set_variables(modules: Modules, options: Mapping[str, str], undo: ExitStack
 
 
 def _arguments(modules: Modules, geometry: Geometry, options: Mapping[str, str]) -> dict[str, Any]:
-    arguments = {
+    arguments: dict[str, Any] = {
         "model_path": _empty_folder(),
         "served_model_name": "kvcheck",
         "model_impl": "sglang",
