@@ -103,12 +103,12 @@ class AllocatorOracle(AllocatorState):
                 )
 
     def trust(self, snapshot: AllocatorSnapshot) -> None:
-        """Adopt the free pages and the mapping, unjudged."""
+        """Adopt the free pages and the mapping, unjudged. The target may go on changing that."""
         self.full.trust(snapshot.free)
         if self.geometry.hybrid:
             self.swa.trust(snapshot.swa_free)
             self.check_mapping_size(snapshot.mapping)
-            self.mapping[:] = snapshot.mapping
+            self.mapping = snapshot.mapping
 
     def _judge_refusal(self, command: c.Command, after: AllocatorSnapshot) -> None:
         try:

@@ -76,6 +76,6 @@ def judge_waste(
     if effect.copy_is_due and effect.copy not in device.copies and not demoted_at_once:
         yield properties.RefusalNeedless([("a copy with need and room", "started", "refused")])
     for cargo in ended:
-        for key in filter(device.is_idle_leaf, cargo.copy.prefixes if cargo.demotes else ()):
+        for key in device.idle_leaves(cargo.copy.prefixes if cargo.demotes else ()):
             row = subjects.prefix(key), "demoted", "still on the device"
             yield properties.RefusalNeedless([row])

@@ -1,10 +1,12 @@
 """What is true of a cache between two commands, and the questions it answers."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
 from typing import NamedTuple
+
+import numpy as np
 
 from kvoracle import subjects
 from kvoracle.allocator import AllocatorOracle
@@ -86,7 +88,8 @@ class CacheState:
             pool.put_all(HELD, PENDING if self.in_group else FREE)
             pool.put(pages, HELD)
         if hybrid:
-            pools.mapping[:-1] = 0
+            pools.mapping = np.zeros_like(pools.mapping)  # A trusted one is the target's own.
+            pools.mapping[-1] = -1
             for pairing in holdings.pairings:
                 pools.pair(*pairing)
 
@@ -116,9 +119,11 @@ class CacheState:
     def is_live(self, key: bytes) -> bool:
         return key in self.table and self.table[key].live
 
-    def is_idle_leaf(self, key: bytes) -> bool:
-        is_parent = any(other[: -self.page_size] == key for other in self.table)
-        return key in self.table and not self.table[key].full_locked and not is_parent
+    def idle_leaves(self, among: Collection[bytes]) -> list[bytes]:
+        """Those that are cached, unlocked, and end a branch."""
+        parents = {key[: -self.page_size] for key in self.table} if among else set()
+        cached = (key for key in among if key in self.table and key not in parents)
+        return [key for key in cached if not self.table[key].full_locked]
 
     def holds(self, key: bytes) -> bool:
         """Whether it has that page's full slots."""

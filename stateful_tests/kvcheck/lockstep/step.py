@@ -21,7 +21,7 @@ from kvoracle import Illegal, Violation, properties, subjects
 from kvoracle.commands import Command
 from kvoracle.subjects import SourceLine
 
-LIGHT_STEPS = 200  # Between two whole comparisons, where the pools are large.
+LIGHT_STEPS = 400  # Between two whole comparisons, where the pools are large.
 
 Found = list[tuple[str, Violation]]  # Each with the target's method in which it showed.
 

@@ -97,10 +97,10 @@ def test_large_pools_are_compared_whole_only_at_intervals(monkeypatch):
     _, sequence = large_sequence()
     assert list(sequence.run(450)) == []
     assert len(sequence.lockstep.steps) > 300
-    assert len(readings) == 3
+    assert len(readings) == 2
 
 
-@pytest.mark.parametrize("length", [100, 450])
+@pytest.mark.parametrize("length", [100, 500])
 def test_a_fault_in_a_light_step_is_found_at_that_step(length, monkeypatch):
     def leaking(engine, request):
         engine.allocator.allocator.alloc(16)

@@ -75,7 +75,7 @@ class WriteBack(OnCopy):
     verb = "write_back"
 
     def apply(self, state: CacheState, after: CacheSnapshot) -> Effect:
-        host, leaves = state.host_tier, list(filter(state.is_idle_leaf, state.table))
+        host, leaves = state.host_tier, state.idle_leaves(state.table)
         has_room = all(host.has_room_for(key, state.end_of(key), state) for key in leaves)
         is_due = bool(leaves) and has_room  # For whichever leaf it chooses.
         may_drop = state.copy_policy.drops_without_room and not is_due
