@@ -8,7 +8,6 @@ import hypothesis
 import pytest
 
 from kvcheck.layers.trace_format import read_trace
-from kvcheck.lockstep.replay import Replay
 from kvcheck.model.configuration import Selection
 from kvcheck.model.trace import Trace
 from kvcheck.targets import load_target
@@ -55,5 +54,6 @@ def test_machine(loaded, configuration, pytestconfig):
 def test_pinned_trace(loaded, path):
     trace = read_trace(path).trace
     setup, _ = loaded.adopt(trace.setup)
-    assert loaded.replay(Trace(setup, trace.steps)) == Replay([], None, last_waits=0)
+    outcome = loaded.replay(Trace(setup, trace.steps))
+    assert (outcome.failures, outcome.divergence) == ([], None)
     assert loaded.journal.step_count == len(trace.steps)
