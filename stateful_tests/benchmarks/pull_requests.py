@@ -87,9 +87,11 @@ def steps_to_reach(engine, seed):
     for plan in (replace(aimed, driver=Run()), aimed):
         first_ran.append(at := {})
 
-        def has_all(report, at=at):
+        def has_all(report, at=at, ends=[0]):  # noqa: B006
+            """Lines are known only after a task, so they count from its middle."""
+            ends += [report.statistics.steps] * (report.statistics.steps != ends[-1])
             for line in report.statistics.executed_lines:
-                at.setdefault(line, report.statistics.steps)
+                at.setdefault(line, sum(ends[-2:]) // 2)
             return not report.changes.missed
 
         has_all(report := plan.carry_out(should_stop=has_all))

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from kvcheck.drivers.sequence import RandomSequence
 from kvcheck.lockstep.choices import SeededChoices
+from kvcheck.lockstep.generator import Focus
 from kvcheck.model.configuration import Configuration
 from kvcheck.sync.emulated import streams
 from kvcheck.targets import load_target
@@ -95,7 +96,7 @@ def search(loaded, policy, most_steps):
     )
     choices, steps = SeededChoices(1), 0
     while steps < most_steps:
-        sequence = RandomSequence(loaded, configuration, choices, favoured=LEADS)
+        sequence = RandomSequence(loaded, configuration, choices, focus=Focus(LEADS))
         for _ in range(50):
             steps += 1
             for failure in sequence.step():

@@ -9,7 +9,7 @@ from kvcheck.drivers.driver import TaskContext
 from kvcheck.errors import CheckError, StartUpRefused
 from kvcheck.layers import layer_named
 from kvcheck.lockstep.choices import Choices, SeededChoices
-from kvcheck.lockstep.generator import Propose, Proposer, draw_settings
+from kvcheck.lockstep.generator import Focus, Propose, Proposer, draw_settings
 from kvcheck.lockstep.step import LIGHT_STEPS, Lockstep
 from kvcheck.model.configuration import Configuration, Setup
 from kvcheck.model.failure import Exclusion, Failure, Situation
@@ -20,8 +20,13 @@ from kvoracle.commands import Command
 _ATTEMPTS = 24
 _FAVOUR = 3
 _START_UPS = 60  # In a row that the engine may refuse.
+_TIGHTEST_OF = 3  # Setups, for a sequence that is to be crowded.
 _AVOIDED_ODDS = 6  # One in so many is kept of the setups that are to be avoided.
 _STEPS_PER_WEIGHTING = 200  # So that a long sequence sees the commands that were dropped at first.
+
+
+class NoSetupAccepted(CheckError):
+    """The engine's start-up has refused every one that was drawn."""
 
 
 class RandomSequence:
@@ -32,7 +37,7 @@ class RandomSequence:
         choices: Choices,
         excluded: Container[Exclusion] = (),
         watched: bool = True,
-        favoured: tuple[type[Command], ...] = (),
+        focus: Focus = Focus(),  # noqa: B008
         avoided: Iterable[frozenset[str]] = (),
         setup: Setup | None = None,
     ) -> None:
@@ -42,10 +47,11 @@ class RandomSequence:
         self.lockstep = (
             loaded.start(setup, watched)
             if setup
-            else _start(loaded, configuration, choices, watched, avoided)
+            else _start(loaded, configuration, choices, watched, avoided, focus)
         )
         self._generator = layer.generator(self.lockstep.oracle)
-        self._choices, self._excluded, self._favoured = choices, excluded, favoured
+        self._choices, self._excluded, self._focus = choices, excluded, focus
+        self._generator.crowds = focus.crowds
         self._breaks_contracts = configuration.breaks_contracts
         self.reweight()
 
@@ -114,7 +120,7 @@ class RandomSequence:
 
         def weight(proposer: Proposer) -> int:
             drawn = choices.one_of((1, 1, _FAVOUR, 0) if proposer.optional else (1, 2))
-            is_favoured = proposer.kind in (*leads, *self._favoured)
+            is_favoured = proposer.kind in (*leads, *self._focus.favoured)
             return proposer.weight * (_FAVOUR if is_favoured else drawn)
 
         offered = [each for each in self._generator.proposers() if self.lockstep.offers(each.kind)]
@@ -163,11 +169,13 @@ def _start(
     choices: Choices,
     watched: bool,
     avoided: Iterable[frozenset[str]],
+    focus: Focus,
 ) -> Lockstep:
     """Draws setups until the engine's own start-up accepts one."""
     refusals = Counter[str]()
     while refusals.total() < _START_UPS:
-        setup = draw_setup(configuration, choices)
+        drawn = (draw_setup(configuration, choices) for _ in range(_TIGHTEST_OF if focus.crowds else 1))
+        setup = min(drawn, key=lambda each: each.geometry.pages)
         if any(each <= setup.switches for each in avoided) and not choices.one_in(_AVOIDED_ODDS):
             continue
         try:
@@ -176,7 +184,7 @@ def _start(
             refusals[str(refusal)] += 1
     forced = ", ".join(configuration.features) or "no feature"
     what = f"{configuration} with {forced}" if configuration.forces_features else configuration
-    raise CheckError(f"cannot check {what}: {refusals.most_common(1)[0][0]}")
+    raise NoSetupAccepted(f"cannot check {what}: {refusals.most_common(1)[0][0]}")
 
 
 def run_sequences(context: TaskContext, *, length: int) -> None:
@@ -198,6 +206,5 @@ def sequences_of(context: TaskContext) -> Iterator[RandomSequence]:
             choices,
             task.excluded,
             task.watched,
-            (),
-            task.avoided,
+            avoided=task.avoided,
         )

@@ -20,9 +20,17 @@ class Proposer(NamedTuple):
     optional: bool = True  # Swarm testing may drop it. False if progress depends on it.
 
 
+class Focus(NamedTuple):
+    """What one sequence is to have much of."""
+
+    favoured: tuple[type[Command], ...] = ()
+    crowds: bool = False  # Requests that outgrow the pools together.
+
+
 class Generator(ABC):
     """Reads one oracle's state. What it proposes is only likely to be legal."""
 
+    crowds = False  # See `Focus`.
     _names_used = 0
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from kvcheck.model.configuration import Configuration, Setup
@@ -28,13 +29,19 @@ class Exploration:
         return "closed" if self.closed else "covered to depth" if self.complete else "partial"
 
 
+class Origin(Enum):
+    FRESH = auto()  # As in a search that is not aimed.
+    HINTED = auto()
+    DERIVED = auto()  # From another sequence.
+
+
 class Passage(NamedTuple):
     """One sequence of an aimed search."""
 
     configuration: Configuration
     trace: Trace
     waypoints: list[int]  # Those that it has passed, by their numbers.
-    is_fresh: bool  # It was not derived from another.
+    origin: Origin
 
 
 class Details(dict[str, Any]):

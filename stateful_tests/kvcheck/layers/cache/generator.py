@@ -43,6 +43,7 @@ def draw_geometry(configuration: Configuration, choices: Choices) -> Geometry:
     features = configuration.features
     if not configuration.forces_features:  # Over a third of the sequences have none.
         features = tuple(f for f in features if choices.one_in(2)) if choices.below(3) else ()
+        features += configuration.sure_features
     geometry = Geometry(variant, size, pages, swa_pages, window)
     return with_features(
         geometry, features, choices.one_of((pages, pages, 2 * pages, pages // 2 + 1, 2))

@@ -76,12 +76,25 @@ class SchedulerGenerator(Generator):
             return c.Abort(stalled.name)
         if state.awaited and not state.iteration.rows and choices.one_in(3):
             return self._land(choices)  # There is little to see while all wait for loads.
+        if self.crowds and not state.unread and (grower := self._grower(choices)):
+            return grower
         if not state.unread and (timely := self._timely(choices)):
             return timely
         burst = [sent.request for sent in state.unread if isinstance(sent, c.Submit)]
         if burst and not self._is_crowded() and choices.below(16) >= self._burst_ends(burst):
             return self._twin(choices, burst[-1]) if choices.below(6) else self._submit(choices)
         return None if self._is_at_rest() else c.Step()
+
+    def _grower(self, choices: Choices) -> Command | None:
+        """A short prompt and a long answer, sent once all the others have been admitted."""
+        state, size = self._state, self._state.geometry.page_size
+        if self._is_crowded() or any(not request.computed for request in state.open.values()):
+            return None
+        room = min(map(self._longest, state.pools))
+        new = choices.between(2, max(2, min(room // 3, _LONGEST_ANSWER // 2)))
+        length = max(1, choices.between(1, 2) * size - choices.below(new))
+        options = self._options(choices) | {"new": new + choices.below(new), "stop": 0}
+        return self._submission(self._unshared(length), options)
 
     def _timely(self, choices: Choices) -> Command | None:
         """Some moments last for one iteration, so that a command at random would miss them."""
@@ -139,8 +152,8 @@ class SchedulerGenerator(Generator):
         return None if self._lets_it_run(choices) else c.Pause(choices.one_of(_PAUSE_MODES))
 
     def _lets_it_run(self, choices: Choices) -> bool:
-        """Long prompts would seldom get to their ends if they were interrupted as often."""
-        return self._is_prefill_heavy and choices.below(3) > 0
+        """Long requests would seldom get to their ends if they were interrupted as often."""
+        return (self._is_prefill_heavy or self.crowds) and choices.below(3) > 0
 
     def _land(self, choices: Choices) -> Command | None:
         if not (awaited := self._state.awaited):
@@ -176,6 +189,8 @@ class SchedulerGenerator(Generator):
     def _submit(self, choices: Choices) -> Command | None:
         if self._is_crowded():
             return None
+        if self.crowds and choices.below(4):
+            return self._grower(choices)
         if self._is_long(choices):
             is_running = any(request.computed for request in self._state.open.values())
             fills = is_running and self._state.attention and choices.one_in(3)

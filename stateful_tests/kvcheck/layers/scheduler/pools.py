@@ -36,6 +36,7 @@ def draw_geometry(configuration: Configuration, choices: Choices) -> Geometry:
     features = configuration.features
     if not configuration.forces_features:
         features = tuple(f for f in features if choices.one_in(_ODDS.get(f, 2)))
+        features += configuration.sure_features
     if Feature.MAMBA in features and not sizes.pages:  # States take pages too.
         pages += choices.between(2, 14)
     flags = {feature.value: True for feature in features}

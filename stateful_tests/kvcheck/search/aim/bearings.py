@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvcheck.model.configuration import Configuration
-from kvcheck.model.statistics import Passage
+from kvcheck.model.statistics import Origin, Passage
 from kvcheck.search.aim.waypoints import Goal, Waypoint
 from kvcheck.search.change.statements import MODULE
 
@@ -32,15 +32,22 @@ class Bearings:
         self.passages: dict[Waypoint, deque[Passage]] = {}
         self._tries = Counter[Facet]()
         self._passes = defaultdict[Waypoint, Counter[Facet]](Counter)
+        # The same by layer, for fresh sequences alone.
+        self._fresh_tries = Counter[str]()
+        self._fresh_passes = defaultdict[Waypoint, Counter[str]](Counter)
 
     def note(self, passage: Passage) -> None:
-        """Only fresh sequences count in the rates. They also push out those that were derived."""
-        facets = _facets(passage.configuration) if passage.is_fresh else []
+        """A derived sequence counts in no rate, and the others push it out."""
+        is_new = passage.origin is not Origin.DERIVED
+        facets = _facets(passage.configuration) if is_new else []
+        layers = [passage.configuration.layer] if passage.origin is Origin.FRESH else []
         self._tries.update(facets)
+        self._fresh_tries.update(layers)
         for waypoint in (self.waypoints[index] for index in passage.waypoints):
             self._passes[waypoint].update(facets)
+            self._fresh_passes[waypoint].update(layers)
             kept = self.passages.setdefault(waypoint, deque(maxlen=_KEPT))
-            if passage.is_fresh or len(kept) < _KEPT:
+            if is_new or len(kept) < _KEPT:
                 kept.append(passage)
 
     def untried(self, configurations: Iterable[Configuration]) -> list[Configuration]:
@@ -49,9 +56,20 @@ class Bearings:
             return [c for c in configurations if not self._tries["layer", c.layer]]
         return [c for c in configurations if not all(self._tries[f] for f in _facets(c))]
 
+    def unreached(self) -> list[Goal]:
+        return [g for g in self._goals if g.function != MODULE and g.way[0] not in self.passages]
+
+    def chances(self, goal: Goal, configurations: Iterable[Configuration]) -> list[float]:
+        """How likely each is to get as far towards that goal as any sequence has, up to 1."""
+        point = self._furthest(goal)
+        by_facet = self._by_facet(point) if point else {}
+        # Until its file has run, only the layers that have failed to run it are known.
+        by_facet |= {} if point else {f: _DOUBT**n for f, n in self._tries.items() if f[0] == "layer"}
+        return [min(by_facet.get(facet, 1.0) for facet in _facets(c)) for c in configurations]
+
     def fronts(self) -> list[Front]:
         found = {
-            Front(point, point == goal.way[0], self._best_rates(point).get("layer", 0.0)): None
+            Front(point, point == goal.way[0], self._fresh_rate(point)): None
             for goal in self._goals
             if (point := self._furthest(goal))
         }
@@ -78,6 +96,10 @@ class Bearings:
 
     def _furthest(self, goal: Goal) -> Waypoint | None:
         return next((point for point in goal.way if point in self.passages), None)
+
+    def _fresh_rate(self, waypoint: Waypoint) -> float:
+        passes = self._fresh_passes[waypoint].items()
+        return max((n / (self._fresh_tries[layer] + _DOUBT) for layer, n in passes), default=0.0)
 
     def _best_rates(self, waypoint: Waypoint) -> dict[str, float]:
         best: dict[str, float] = {}

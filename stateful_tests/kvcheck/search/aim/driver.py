@@ -1,7 +1,8 @@
 """`run`, aimed at a change.
 
-Fresh sequences go to the configurations that pass the waypoints. Where a waypoint is seldom passed,
-other sequences go on from those that have passed it.
+A statement that has not run yet is sought by its hints. Fresh sequences go to the configurations
+that pass the waypoints. Where a waypoint is seldom passed, other sequences go on from those that
+have passed it.
 """
 
 import math
@@ -24,6 +25,7 @@ from kvcheck.search.aim.bearings import Bearings, Front
 from kvcheck.search.aim.corpus import folder_of
 from kvcheck.search.aim.waypoints import Goal, Waypoint
 
+_SEEKING = 0.9  # The most of the tasks, while a statement has not run.
 _GOING_ON = 0.65  # The most of the tasks. A fault on a common line needs the variety of the rest.
 _PATIENCE = 12  # Tasks, after which a statement that is still not reached gets half as many.
 _ALWAYS_RECORDED, _THEN_ONE_IN = 24, 3  # Tasks. Recording slows the target down.
@@ -37,7 +39,7 @@ class AimedRun(Driver):
     def tasks(self, shares: Shares, so_far: Statistics) -> Iterator[Task]:
         bearings, budget = Bearings(self.goals), _Budget(shares)
         for number, task in enumerate(self._tasks(shares, so_far, bearings)):
-            task.records = number < _ALWAYS_RECORDED or number % _THEN_ONE_IN == 0
+            task.records |= number < _ALWAYS_RECORDED or number % _THEN_ONE_IN == 0
             budget.offer(task.configuration, so_far)
             yield task
             while so_far.passages:
@@ -48,16 +50,18 @@ class AimedRun(Driver):
 
     def _tasks(self, shares: Shares, so_far: Statistics, bearings: Bearings) -> Iterator[Task]:
         waypoints, random = bearings.waypoints, Random(shares.seed)
-        fresh_steps, done, spent_on = (
-            Counter[Configuration](),
-            Counter[Configuration](),
-            Counter[Waypoint](),
-        )
+        fresh_steps, done = Counter[Configuration](), Counter[Configuration]()
+        sought_for, spent_on = Counter[Waypoint](), Counter[Waypoint]()
         for trace in self.corpus:
             if each := next((c for c in shares.costs if _is_within(trace, c)), None):
                 job = partial(sequences.again, waypoints=waypoints, trace=trace)
                 yield Task(job, each, len(trace.steps))
         while True:
+            sought = min(bearings.unreached(), key=lambda g: sought_for[g.way[0]], default=None)
+            if sought and random.random() < _SEEKING / (1 + sought_for.total() / _PATIENCE) ** 0.5:
+                sought_for[sought.way[0]] += 1
+                yield _seek(sought, shares, bearings, random)
+                continue
             fronts = bearings.fronts()
             promise = [_promise(front, spent_on[front.waypoint]) for front in fronts]
             if random.random() < _GOING_ON * max(promise, default=0):
@@ -75,6 +79,21 @@ class AimedRun(Driver):
             if task.job is not run_machine or done.total() < _ALWAYS_RECORDED:
                 task.job = partial(sequences.fresh, waypoints=waypoints)
             yield task
+
+
+def _seek(goal: Goal, shares: Shares, bearings: Bearings, random: Random) -> Task:
+    """One sequence, so that the next can learn from it."""
+    configurations = [c for c in shares.costs if shares.steps_left[c] > 0] or list(shares.costs)
+    of_layer = Counter[str]()
+    for each in configurations:
+        of_layer[each.layer] += shares.weights[each]  # type: ignore[assignment]
+    weights = [
+        shares.weights[c] / of_layer[c.layer] * goal.hints.preference(c) * chance**3
+        for c, chance in zip(configurations, bearings.chances(goal, configurations), strict=True)
+    ]
+    [chosen] = random.choices(configurations, weights)
+    job = partial(sequences.hinted, waypoints=bearings.waypoints, hints=goal.hints)
+    return Task(job, chosen, task_steps(shares, chosen, is_first=True), records=True)
 
 
 def _promise(front: Front, tasks_spent: int) -> float:

@@ -7,13 +7,14 @@ from random import Random
 
 from kvcheck.drivers.driver import TaskContext
 from kvcheck.drivers.run import LENGTH
-from kvcheck.drivers.sequence import RandomSequence, draw_setup, sequences_of
+from kvcheck.drivers.sequence import NoSetupAccepted, RandomSequence, draw_setup, sequences_of
 from kvcheck.drivers.variations import variations
 from kvcheck.errors import StartUpRefused
 from kvcheck.lockstep.choices import Choices, SeededChoices
 from kvcheck.model.configuration import Configuration, Setup
-from kvcheck.model.statistics import Passage
+from kvcheck.model.statistics import Origin, Passage
 from kvcheck.model.trace import Steps, Trace
+from kvcheck.search.aim.hints import Hints
 from kvcheck.search.aim.waypoints import Waypoint
 from kvcheck.search.change import recorder
 
@@ -22,7 +23,18 @@ _MOST_SEQUENCES = 40  # In one task, since start-up may refuse them all.
 
 def fresh(context: TaskContext, *, waypoints: Sequence[Waypoint]) -> None:
     for sequence in sequences_of(context):
-        _run(context, sequence, waypoints, is_fresh=True)
+        _run(context, sequence, waypoints, origin=Origin.FRESH)
+
+
+def hinted(context: TaskContext, *, waypoints: Sequence[Waypoint], hints: Hints) -> None:
+    task, choices = context.task, SeededChoices(context.task.seed)
+    configuration = hints.lean(task.configuration, choices)
+    focus = hints.focus(configuration.layer, choices)
+    with suppress(NoSetupAccepted):  # The hints may name what start-up refuses together.
+        sequence = RandomSequence(
+            context.loaded, configuration, choices, task.excluded, focus=focus, avoided=task.avoided
+        )
+        _run(context, sequence, waypoints, origin=Origin.HINTED)
 
 
 def again(context: TaskContext, *, waypoints: Sequence[Waypoint], trace: Trace) -> None:
@@ -71,7 +83,7 @@ def _run(
     sequence: RandomSequence,
     waypoints: Sequence[Waypoint],
     opening: Steps = (),
-    is_fresh: bool = False,
+    origin: Origin = Origin.DERIVED,
 ) -> None:
     lockstep = sequence.lockstep
     length = LENGTH * lockstep.layer.length_factor
@@ -85,4 +97,4 @@ def _run(
         if any(number in span for number in lines.get(file, ()))
     ]
     trace = Trace(lockstep.setup, tuple(lockstep.steps[:length]))
-    context.statistics.passages.append(Passage(context.task.configuration, trace, passed, is_fresh))
+    context.statistics.passages.append(Passage(context.task.configuration, trace, passed, origin))

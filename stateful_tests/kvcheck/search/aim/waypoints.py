@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from kvcheck.search.aim.clues import SourceFile
+from kvcheck.search.aim.hints import Hints
 from kvcheck.search.change.files import Change
 from kvcheck.search.change.statements import MODULE, Statement, blocks_of
 
@@ -20,6 +22,7 @@ class Waypoint(NamedTuple):
 class Goal(NamedTuple):
     function: str
     way: tuple[Waypoint, ...]  # From the statement itself back to its whole file.
+    hints: Hints
 
     @property
     def file(self) -> Path:
@@ -29,12 +32,14 @@ class Goal(NamedTuple):
 def goals_of(change: Change) -> list[Goal]:
     goals = []
     for path, statements in change.python.items():
-        body = ast.parse(path.read_bytes()).body if statements else []
+        if not statements:
+            continue
+        file = SourceFile(path)
         for statement in statements:
-            spans = [range(sys.maxsize), *_before(body, statement, in_function=False)]
+            spans = [range(sys.maxsize), *_before(file.body, statement, in_function=False)]
             spans += [] if statement.function == MODULE else [statement.runs_at]
             way = tuple(Waypoint(str(path), lines) for lines in reversed(spans))
-            goals.append(Goal(statement.function, way))
+            goals.append(Goal(statement.function, way, Hints(file.clues_to(statement.line))))
     return goals
 
 

@@ -13,6 +13,7 @@ from kvcheck.layers import layer_named
 from kvcheck.lockstep.choices import SeededChoices
 from kvcheck.lockstep.replay import replay
 from kvcheck.lockstep.step import Lockstep
+from kvcheck.lockstep.generator import Focus
 from kvcheck.model.configuration import Configuration, DrawnSetting
 from kvcheck.model.failure import Failure, Situation
 from kvcheck.model.trace import Trace
@@ -80,7 +81,7 @@ def _emit_candidates(loaded: LoadedTarget, fault: Failure, seed: int) -> None:
     )
     sized = _last_sized(fault.trace)
     favoured = (verb, type(sized[0])) if sized else (verb,)
-    sequence = RandomSequence(loaded, configuration, SeededChoices(seed), favoured=favoured)
+    sequence = RandomSequence(loaded, configuration, SeededChoices(seed), focus=Focus(favoured))
     lockstep = sequence.lockstep
     accepted_in = fault.situation if fault.ends_sequence else frozenset()
     while len(lockstep.steps) < _LENGTH and (chosen := sequence.choose()):
