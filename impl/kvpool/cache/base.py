@@ -278,9 +278,12 @@ class Cache(ABC):
         self._roster.check_running(request)
         return self._rows.view(request, 0, request.allocated)
 
-    def cached_runs(self) -> Iterator[CachedRun]:
-        """Yield all that is cached, depth first, for inspection. Write to none of it."""
-        return self._prefixes.runs()
+    def cached_runs(self, along: Iterable[int] | None = None) -> Iterator[CachedRun]:
+        """Yield what is cached, depth first, for inspection. Write to none of it.
+
+        With `along`, only the runs that begin as those tokens go on.
+        """
+        return self._prefixes.runs(None if along is None else as_tokens("along", along))
 
     @abstractmethod
     def _margin(self, window: int) -> int:

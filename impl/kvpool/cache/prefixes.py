@@ -47,5 +47,5 @@ class Prefixes:
     def protected(self) -> PerPool:
         return NOTHING
 
-    def runs(self) -> Iterator[CachedRun]:
+    def runs(self, along: "Tokens | None") -> Iterator[CachedRun]:
         return iter(())

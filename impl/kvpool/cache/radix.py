@@ -145,8 +145,10 @@ class TreePrefixes(Prefixes):
     def protected(self) -> PerPool:
         return self._tree.protected()
 
-    def runs(self) -> Iterator[CachedRun]:
-        return self._tree.runs(self._keys)
+    def runs(self, along: "Tokens | None") -> Iterator[CachedRun]:
+        if along is not None:
+            self._keys.check(along)
+        return self._tree.runs(self._keys, along)
 
     def tokens_held(self, request: Request) -> int:
         return request.protected and request.protected + self._keys.shortfall

@@ -111,8 +111,12 @@ class Tree:
     def protected(self) -> PerPool:
         return PerPool(self.full.protected, self.swa.protected)
 
-    def runs(self, keys: Keys) -> Iterator[CachedRun]:
-        for node in self.nodes():
+    def runs(self, keys: Keys, along: "Tokens | None" = None) -> Iterator[CachedRun]:
+        nodes: Iterator[Node] = self.nodes()
+        if along is not None:
+            last, _ = self.common(wanted := keys.of(along), len(wanted))
+            nodes = reversed(self.path(last))
+        for node in nodes:
             full_locked = bool(node.full.lock_count)
             swa_locked = bool(node.swa.lock_count) if self.window else full_locked
             tokens, live = keys.tokens_of(node.key, node.start), self.is_live(node)

@@ -14,7 +14,6 @@ from kvoracle.allocator import AllocatorSnapshot
 from kvoracle.commands import AnyFree, Shape, Side
 from kvoracle.geometry import Geometry, Variant
 from kvoracle.legality import PAGE_HELD, PEER_MAPPED, PEER_RELEASED
-from kvoracle.pool import SHORT_FREE_LIST
 
 
 def judge_free(
@@ -27,17 +26,20 @@ def judge_free(
     size, mapping = geometry.page_size, before.mapping
     if geometry.variant is Variant.PURE_SWA and kind.side is Side.FULL:
         return []
+    named = np.asarray(slots, np.int64)
+    pages = named // size
+    is_not_held = (pages <= 0) | (pages > geometry.pages)
     # An SWA-only free uses a full slot just to find its peer, so that slot may have gone first.
-    named = set() if geometry.hybrid and kind.side is Side.SWA else {s // size for s in slots}
-    is_short = len(listed := before.free) <= SHORT_FREE_LIST
-    free = named.intersection(listed if is_short else np.asarray(listed)[np.isin(listed, [*named])])
-    broken = {
-        PAGE_HELD: [s for s in slots if s // size in free or not 0 < s // size <= geometry.pages]
-    }
-    if geometry.hybrid and not broken[PAGE_HELD]:
+    if not (geometry.hybrid and kind.side is Side.SWA):
+        is_free = np.zeros(geometry.pages + 2, bool)
+        is_free.put(before.free, True, mode="clip")
+        is_not_held |= is_free.take(pages, mode="clip")
+    broken = {PAGE_HELD: is_not_held}
+    if geometry.hybrid and not is_not_held.any():
         if kind.side is Side.FULL:
-            pages = {s: mapping[s // size * size :][:size] for s in slots}
-            broken[PEER_RELEASED] = [slot for slot, entries in pages.items() if entries.any()]
+            by_page = mapping[: len(mapping) // size * size].reshape(-1, size)
+            distinct, index = np.unique(pages, return_inverse=True)
+            broken[PEER_RELEASED] = np.count_nonzero(by_page[distinct], axis=1)[index] > 0
         elif kind.shape is not Shape.SET or size == 1:
-            broken[PEER_MAPPED] = [slot for slot in slots if mapping[slot] <= 0]
-    return [(contract, offenders) for contract, offenders in broken.items() if offenders]
+            broken[PEER_MAPPED] = mapping[named] <= 0
+    return [(contract, named[where].tolist()) for contract, where in broken.items() if where.any()]

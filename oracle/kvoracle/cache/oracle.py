@@ -133,11 +133,10 @@ class _NoCommand(CacheCommand):
 
 def _adopt_tier(tier: CacheState, after: CacheSnapshot, whole: bool, *, unlocks: bool) -> None:
     """Adopts a tier's prefixes and page owners, then checks its pools and locks against them."""
-    before, tier.table = tier.table, prefixes.read_table(tier, after, whole)
+    before = tier.table
+    tier.table, tier.tally = prefixes.read_table(tier, after, whole)
     if not whole:
         tier.pools.trust(after.allocator)
-        if tier.host or tier.is_host:  # The rules for copies ask how it stood before a step.
-            tier.pools.mapping = tier.pools.mapping.copy()
         return
     tier.adopt(read_owners(tier, after))
     tier.pools.compare(after.allocator)

@@ -9,21 +9,21 @@
 """
 
 from collections.abc import Iterator
-from operator import attrgetter
 
 from kvoracle import properties, subjects
 from kvoracle.cache.effect import Eviction, Insert
 from kvoracle.cache.snapshot import CacheSnapshot
-from kvoracle.cache.state import CacheState, Table
+from kvoracle.cache.state import CacheState, Table, Tally
 from kvoracle.geometry import Variant
 from kvoracle.properties import Violation
 from kvoracle.subjects import Subject
 
 
-def read_table(state: CacheState, after: CacheSnapshot, whole: bool) -> Table:
-    if not whole and list(after.pages) == list(state.table.values()):
-        return state.table
+def read_table(state: CacheState, after: CacheSnapshot, whole: bool) -> tuple[Table, Tally]:
     size, table = state.page_size, {page.prefix: page for page in after.pages}
+    tally = Tally.of(table.values()) if after.has_all_pages else state.tally_with(table.values())
+    if not after.has_all_pages:
+        table = state.table | table if table else state.table
     for page in (p for p in after.pages if whole or state.table.get(p.prefix) is not p):
         key, end = page.prefix, state.end_of(page.prefix)
         is_whole = len(page.slots) == size or (not page.slots and key in state.shared)
@@ -36,21 +36,18 @@ def read_table(state: CacheState, after: CacheSnapshot, whole: bool) -> Table:
         ):
             if not holds:
                 raise properties.CacheMalformed([(subjects.cached(key), expected, actual)])
-    return table
+    return table, tally
 
 
 def judge_sizes(state: CacheState, after: CacheSnapshot) -> None:
-    pages = state.table.values()
-    full_evictable, swa_evictable = state.evictable()
-    expected = {
-        "full_available": state.pools.full.free_count(),
-        "full_evictable": full_evictable,
-        "full_protected": len(pages) - full_evictable,
-        "swa_available": state.pools.swa.free_count(),
-        "swa_evictable": swa_evictable,
-        "swa_protected": sum(map(attrgetter("live"), pages)) - swa_evictable,
+    tally = state.tally
+    if state.shared and any("available" not in name for name in after.sizes):
+        tally = Tally(tally.pages, tally.live, *state.evictable())
+    expected = tally.sizes(state.page_size) | {
+        "full_available": state.pools.full.free_count() * state.page_size,
+        "swa_available": state.pools.swa.free_count() * state.page_size,
     }
-    rows = [(name, expected[name] * state.page_size, size) for name, size in after.sizes.items()]
+    rows = [(name, expected[name], size) for name, size in after.sizes.items()]
     if wrong := [(Subject(n, quantity=n), due, size) for n, due, size in rows if due != size]:
         raise properties.SizeWrong(wrong)
 

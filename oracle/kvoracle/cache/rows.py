@@ -66,7 +66,8 @@ def _judge_untouched(state: CacheState, name: str, row: Row) -> None:
 
 def _judge_slots(state: CacheState, name: str, row: Row, swapped: range) -> None:
     old = state.requests[name].row
-    if row.slots[: len(old.slots)] == old.slots:
+    parts = slice(min(swapped.start, len(old.slots))), slice(swapped.stop, len(old.slots))
+    if all(row.slots[part] == old.slots[part] for part in parts):
         return
     stale = state.peerless(row) if state.geometry.variant is Variant.PURE_SWA else range(0)
     if changed := [

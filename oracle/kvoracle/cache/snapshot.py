@@ -69,3 +69,4 @@ class CacheSnapshot(NamedTuple):
     copies: Mapping[str, Copy] = {}
     awaited: Sequence[Copy] = ()  # Those that began and ended within the last command, in order.
     copy_policy: CopyPolicy = CopyPolicy()
+    has_all_pages: bool = True  # Or else the others are as they were. Only in a light step.

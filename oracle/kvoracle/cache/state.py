@@ -1,6 +1,6 @@
 """What is true of a cache between two commands, and the questions it answers."""
 
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
@@ -44,7 +44,8 @@ class Request:
 
     @property
     def prompt_left(self) -> int:
-        return max(0, self.prompt_length - self.row.committed)
+        left = self.prompt_length - self.row.committed
+        return left if left > 0 else 0  # It is asked often, and `max` is slow.
 
     def next_positions(self, count: int) -> range:
         return range(self.row.committed, self.row.committed + count)
@@ -56,6 +57,30 @@ class Holdings(NamedTuple):
     full: Iterable[int]
     swa: Iterable[int]
     pairings: list[tuple[int, int, int]]  # The first full slot, the first peer, and how many.
+
+
+class Tally(NamedTuple):
+    """Of cached pages."""
+
+    pages: int = 0
+    live: int = 0
+    full_evictable: int = 0
+    swa_evictable: int = 0
+
+    @classmethod
+    def of(cls, pages: Collection[CachedPage]) -> "Tally":
+        live = [page for page in pages if page.live]
+        full_evictable = sum(not page.full_locked for page in pages)
+        return cls(len(pages), len(live), full_evictable, sum(not p.swa_locked for p in live))
+
+    def sizes(self, page_size: int) -> dict[str, int]:
+        """As a cache reports them, in tokens."""
+        return {
+            "full_evictable": self.full_evictable * page_size,
+            "full_protected": (self.pages - self.full_evictable) * page_size,
+            "swa_evictable": self.swa_evictable * page_size,
+            "swa_protected": (self.live - self.swa_evictable) * page_size,
+        }
 
 
 class CacheState:
@@ -70,7 +95,8 @@ class CacheState:
         self.pools = AllocatorOracle(geometry)
         self.requests: dict[str, Request] = {}
         self.retracted: dict[str, Request] = {}
-        self.table: Table = {}
+        self.table: Table = {}  # It is replaced, and never changed.
+        self.tally = Tally()
         self.shift = int(geometry.bigram)  # A bigram key has one token past its page's end.
         self.steps_in_flight: list[dict[str, int]] = []  # Each step's first query, by request.
         self.is_host = is_host
@@ -79,7 +105,6 @@ class CacheState:
         self.copies: dict[str, Copy] = {}
         self.copy_policy = CopyPolicy()
         self.shared: Table = {}  # The device's table, in a host that extends it.
-        self._counted = self.table, self.shared, (0, 0)  # A table is replaced, and never changed.
 
     def adopt(self, holdings: Holdings) -> None:
         """A page that has lost its owner is free, or inside a group pending."""
@@ -92,6 +117,11 @@ class CacheState:
             pools.mapping[-1] = -1
             for pairing in holdings.pairings:
                 pools.pair(*pairing)
+
+    def tally_with(self, pages: Collection[CachedPage]) -> Tally:
+        """If those were cached too, each in the place of any with its key."""
+        old = Tally.of([self.table[page.prefix] for page in pages if page.prefix in self.table])
+        return Tally(*(a - b + c for a, b, c in zip(self.tally, old, Tally.of(pages), strict=True)))
 
     @property
     def host_tier(self) -> "CacheState":
@@ -145,21 +175,21 @@ class CacheState:
 
     def is_valid_match(self, tokens: bytes, length: int) -> bool:
         """All of it is cached, and its last window is live."""
-        if length % self.page_size or not all(map(self.holds, self.path(tokens, length))):
-            return False
-        return all(map(self.has_peers, self.window_keys(tokens, length)))
+        keys = self.path(tokens, length)
+        is_cached = length % self.page_size == 0 and all(map(self.holds, keys))
+        return is_cached and self._has_window(keys, length)
 
     def longest_match(self, tokens: bytes, spare: bool = True) -> int:
         """With `spare` it leaves out the last token, which is computed for its logits."""
-        longest = live_from = 0
-        for key in takewhile(self.holds, self.path(tokens, self.end_of(tokens) - spare)):
-            if not self.has_peers(key):
-                live_from = self.end_of(key)
-            if not self.geometry.hybrid or live_from <= max(
-                0, self.end_of(key) - self.geometry.window
-            ):
-                longest = self.end_of(key)
-        return longest
+        keys = list(takewhile(self.holds, self.path(tokens, self.end_of(tokens) - spare)))
+        ends = (self.end_of(key) for key in reversed(keys))
+        return next((end for end in ends if self._has_window(keys, end)), 0)
+
+    def _has_window(self, keys: list[bytes], length: int) -> bool:
+        """Whether the window that ends there is live. `keys` are those of the path to it."""
+        first, stop = max(0, length - self.geometry.window), length // self.page_size
+        window = keys[first // self.page_size : stop] if self.geometry.hybrid else ()
+        return all(map(self.has_peers, reversed(window)))
 
     def has_room_for(self, tokens: bytes, length: int, source: "CacheState") -> bool:
         """For a copy that makes this a valid match, by evicting anything else that is unlocked."""
@@ -183,21 +213,11 @@ class CacheState:
         pages_for = self.geometry.pages_for
         return max(0, pages_for(length) - pages_for(len(self.requests[name].row.slots)))
 
-    def evictable(self, sparing: Container[bytes] = ()) -> tuple[int, int]:
+    def evictable(self, sparing: Iterable[bytes] = ()) -> tuple[int, int]:
         """Unlocked cached pages, of the full pool and of the SWA pool."""
-        table, shared, counts = self._counted
-        if not sparing and table is self.table and shared is self.shared:
-            return counts
-        pages = [
-            p for key, p in self.table.items() if key not in sparing and key not in self.shared
-        ]
-        counts = (
-            sum(not p.full_locked for p in pages),
-            sum(p.live and not p.swa_locked for p in pages),
-        )
-        if not sparing:
-            self._counted = self.table, self.shared, counts
-        return counts
+        tally, spared = self.tally, {*sparing, *self.shared}
+        kept = Tally.of([self.table[key] for key in self.table.keys() & spared])
+        return tally.full_evictable - kept.full_evictable, tally.swa_evictable - kept.swa_evictable
 
     def freed_since(self, before: Table) -> tuple[int, int]:
         """The cached tokens that have gone, from the full pool and from the SWA pool."""

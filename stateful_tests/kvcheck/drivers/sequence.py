@@ -174,7 +174,9 @@ def _start(
     """Draws setups until the engine's own start-up accepts one."""
     refusals = Counter[str]()
     while refusals.total() < _START_UPS:
-        drawn = (draw_setup(configuration, choices) for _ in range(_TIGHTEST_OF if focus.crowds else 1))
+        drawn = (
+            draw_setup(configuration, choices) for _ in range(_TIGHTEST_OF if focus.crowds else 1)
+        )
         setup = min(drawn, key=lambda each: each.geometry.pages)
         if any(each <= setup.switches for each in avoided) and not choices.one_in(_AVOIDED_ODDS):
             continue

@@ -1,5 +1,6 @@
 """What the cache lockstep sees when kvpool's own contracts are off."""
 
+import math
 import random
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from kvcheck.model.trace import Trace
 from kvcheck.targets import load_target
 from kvcheck.targets.kvpool.cache import BuiltinCache
 from kvcheck.targets.loaded import LoadedTarget
-from kvoracle import Geometry, Variant
+from kvoracle import Feature, Geometry, Variant
 from kvoracle.cache import commands as c
 from kvoracle.cache import oracle as cache_oracle
 from kvoracle.properties import Category
@@ -83,9 +84,10 @@ def test_an_illegal_free_is_reported_even_where_the_allocator_absorbs_it(monkeyp
     assert not any(failure.ends_sequence for failure in (first, *rest))
 
 
-def large_sequence():
+def large_sequence(**more):
     loaded, sizes = LoadedTarget(load_target("builtin", "cpu")), Sizes(1024, 1024, 32)
-    configuration = Configuration("cache", Variant.HYBRID, 16, (("contracts", "off"),), sizes=sizes)
+    options = (("contracts", "off"),)
+    configuration = Configuration("cache", Variant.HYBRID, 16, options, sizes=sizes, **more)
     return loaded, RandomSequence(loaded, configuration, SeededChoices(1))
 
 
@@ -98,6 +100,22 @@ def test_large_pools_are_compared_whole_only_at_intervals(monkeypatch):
     assert list(sequence.run(450)) == []
     assert len(sequence.lockstep.steps) > 300
     assert len(readings) == 2
+
+
+@pytest.mark.parametrize("features", [(), (Feature.HOST, Feature.BIGRAM, Feature.OVERLAP)])
+def test_a_light_step_reads_only_its_own_path_and_misses_no_page(features, monkeypatch):
+    readings, cached_pages = [], BuiltinCache.cached_pages
+    monkeypatch.setattr(
+        BuiltinCache, "cached_pages", lambda e: readings.append(1) or cached_pages(e)
+    )
+    _, sequence = large_sequence(features=features, forces_features=True)
+    lockstep = sequence.lockstep
+    lockstep.light_steps = math.inf
+    for _ in range(300):
+        assert sequence.step() == []
+        assert lockstep.oracle.table == {p.prefix: p for p in cached_pages(lockstep.engine)}
+    assert lockstep.oracle.table
+    assert len(readings) < len(lockstep.steps) / 2
 
 
 @pytest.mark.parametrize("length", [100, 500])

@@ -5,16 +5,18 @@ from itertools import islice
 from types import SimpleNamespace
 
 from kvcheck.drivers.budget import Budget, Shares
+from kvcheck.lockstep.choices import SeededChoices
+from kvcheck.lockstep.generator import Focus
 from kvcheck.model.configuration import Configuration, Setup
-from kvcheck.model.statistics import Passage, Statistics
+from kvcheck.model.statistics import Origin, Passage, Statistics
 from kvcheck.model.trace import Trace
 from kvcheck.search.aim import sequences
 from kvcheck.search.aim.corpus import read_corpus, write_corpus
 from kvcheck.search.aim.driver import AimedRun
 from kvcheck.search.aim.waypoints import goals_of
 from kvcheck.search.change.statements import changed_statements
-from kvoracle import Geometry, Variant
-from kvoracle.scheduler.commands import Step
+from kvoracle import Feature, Geometry, Variant
+from kvoracle.scheduler.commands import Abort, Step
 
 OLD = """\
 LIMIT = 1
@@ -34,6 +36,62 @@ CONFIGURATIONS = [
     for layer in ("allocator", "cache", "scheduler")
     for variant in (Variant.HYBRID, Variant.SINGLE)
 ]
+ORIGINS = {sequences.fresh: Origin.FRESH, sequences.hinted: Origin.HINTED}
+GUARDED = """\
+class Scheduler:
+    def start(self, config):
+        if config.is_async and config.kv_connector:
+            self.defers = True
+
+    def step(self):
+        if self.defers:
+            self._drain()
+        self.count += 1
+
+    def _drain(self):
+        self.pending = 1
+
+    def on_abort(self, request):
+        # Only a victim has one.
+        request.backup = 1
+"""
+
+
+def hints_for(tmp_path, old):
+    (path := tmp_path / "core.py").write_text(GUARDED.replace(old, f"{old}0"))
+    statements = changed_statements(GUARDED.encode(), path.read_bytes(), "core.py")
+    [goal] = goals_of(SimpleNamespace(python={path: statements}))
+    return goal.hints
+
+
+def test_the_features_that_guard_a_caller_are_made_likely(tmp_path):
+    offered, choices = (
+        Configuration("scheduler", Variant.SINGLE, 4, features=(*Feature,)),
+        SeededChoices(0),
+    )
+
+    def sure_features(old):
+        hints = hints_for(tmp_path, old)
+        return {f for _ in range(50) for f in hints.lean(offered, choices).sure_features}
+
+    assert sure_features("pending = 1") == {Feature.OVERLAP, Feature.TRANSFER}
+    assert sure_features("count += 1") == set()
+
+
+def test_a_name_and_a_comment_choose_the_commands(tmp_path):
+    hints, choices = hints_for(tmp_path, "backup = 1"), SeededChoices(0)
+    [(commonest, _)] = Counter(hints.focus("scheduler", choices) for _ in range(50)).most_common(1)
+    assert commonest == Focus((Abort,), crowds=True)
+
+
+def test_a_statement_is_sought_until_it_has_run_and_ever_less(tmp_path):
+    def sought(passes):
+        tasks = islice(search(AimedRun(goals(tmp_path)), passes, Budget()), 400)
+        return [getattr(task.job, "func", None) is sequences.hinted for task in tasks]
+
+    never = sought(lambda *_: False)
+    assert sum(never[:100]) > 1.5 * sum(never[300:]) > 0
+    assert not any(sought(lambda _, number: number == 5)[6:])
 
 
 def goals(tmp_path, old="n *= 2", new="n *= 3"):
@@ -53,9 +111,9 @@ def search(driver, passes, budget):
         if so_far.steps >= shares.steps:
             return
         so_far.steps_by_configuration[task.configuration] += task.step_count
-        is_fresh = getattr(task.job, "func", None) is sequences.fresh
+        origin = ORIGINS.get(getattr(task.job, "func", None), Origin.DERIVED)
         passed = [0] if passes(task.configuration, number) else []
-        so_far.passages.append(Passage(task.configuration, trace_of(1), passed, is_fresh))
+        so_far.passages.append(Passage(task.configuration, trace_of(1), passed, origin))
         yield task
 
 

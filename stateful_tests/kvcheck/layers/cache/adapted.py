@@ -5,7 +5,8 @@ from typing import Any
 
 from kvcheck import protocol
 from kvcheck.layers.allocator.adapted import AdaptedPools
-from kvcheck.layers.cache.engine import CacheEngine, pages_of_node
+from kvcheck.layers.cache.engine import CacheEngine
+from kvcheck.layers.cache.reading import pages_of_node
 from kvcheck.lockstep.conformance import Malformed, number, numbers, reading, typed
 from kvoracle import Geometry
 from kvoracle.cache.commands import CACHE_COMMANDS, Allocation

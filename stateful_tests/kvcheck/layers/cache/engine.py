@@ -1,15 +1,20 @@
 """What a target builds for the cache layer: a cache that a scheduler's commands can drive."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kvcheck.layers.allocator.engine import AllocatorEngine
-from kvoracle.cache.snapshot import Answers, CachedPage, CacheSnapshot, Row
+from kvoracle import AllocatorSnapshot
+from kvoracle.cache.snapshot import Answers, CachedPage, Copy, CopyPolicy, Row
+
+
+class HostActivity(NamedTuple):
+    """While it stays the same, so does what the host holds."""
+
+    sizes: Mapping[str, int]
+    copies: Mapping[str, Copy]
+    awaited: tuple[Copy, ...] = ()
 
 
 class CacheEngine(ABC):
@@ -37,6 +42,8 @@ class CacheEngine(ABC):
     judges_frees = True
     """False where the allocator does not have SGLang's method names."""
 
+    copy_policy = CopyPolicy()
+
     def why_not(self, command: str, requests: Sequence[str]) -> str | None:
         """Why this engine's own scheduler never gives that command for those requests now."""
         return None
@@ -46,13 +53,21 @@ class CacheEngine(ABC):
         method: Callable[..., Any] = getattr(self, name)
         return method
 
-    def answers(self) -> Answers:
-        """A reader: what it told its caller beside the last command's result."""
+    def answers(self, unnamed: Container[str]) -> Answers:
+        """A reader: what it told beside the last result. Nothing need be asked of the `unnamed`."""
         return Answers()
 
-    def with_host_tier(self, snapshot: CacheSnapshot) -> CacheSnapshot:
-        """A reader: adds what the host holds, and the copies in flight."""
-        return snapshot
+    def pages_along(self, tokens: bytes) -> Sequence[CachedPage] | None:
+        """A reader: at least those that are a prefix of the tokens, where that is quicker."""
+        return None
+
+    def host_activity(self) -> HostActivity | None:
+        """A reader, called once after each command. None with no host tier."""
+        return None
+
+    def host_contents(self, whole: bool) -> tuple[AllocatorSnapshot, Sequence[CachedPage]]:
+        """A reader. The mapping is judged only if `whole`."""
+        raise NotImplementedError
 
     def free_group_begin(self) -> None:
         self.allocator.allocator.free_group_begin()
@@ -75,40 +90,3 @@ class CacheEngine(ABC):
     @abstractmethod
     def sizes(self) -> Mapping[str, int]:
         """As the engine reports them: see `CacheSnapshot.sizes`."""
-
-
-def pages_of_node(
-    prefix: bytes,
-    slots: ArrayLike,
-    page_size: int,
-    *,
-    live: bool,
-    full_locked: bool,
-    swa_locked: bool,
-    peers: ArrayLike | None = None,
-) -> Sequence[CachedPage]:
-    """A tree node's pages. `prefix` runs from the root to the node's end."""
-    packed = (
-        None if s is None else _Slots(np.ascontiguousarray(s, np.int64)) for s in (slots, peers)
-    )
-    return _pages(prefix, *packed, page_size, live, full_locked, swa_locked)
-
-
-class _Slots(bytes):
-    """Comparing them is far quicker than hashing them."""
-
-    def __hash__(self) -> int:
-        return hash(self[:8])
-
-
-@lru_cache(256)  # A command leaves most nodes as they were.
-def _pages(
-    prefix: bytes, slots: bytes, peers: bytes | None, page_size: int, *flags: bool
-) -> Sequence[CachedPage]:
-    own, its_peers = (np.frombuffer(each or b"", np.int64).tolist() for each in (slots, peers))
-    (live, full_locked, swa_locked), start, pages = flags, len(prefix) - len(own), []
-    for first in range(0, len(own), page_size):
-        part = slice(first, first + page_size)
-        key, page_peers = prefix[: start + part.stop], None if peers is None else its_peers[part]
-        pages.append(CachedPage(key, own[part], live, full_locked, swa_locked, page_peers))
-    return pages

@@ -7,6 +7,7 @@ hold few of them. Lengths are aimed at the edges of pages and of the window.
 import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice, takewhile
 
 from kvcheck.layers.cache.feature_generator import FeatureGenerator
 from kvcheck.lockstep.choices import Choices
@@ -182,7 +183,7 @@ class CacheGenerator(Generator):
         """Mostly a request that can get no further."""
         state, anyone = self._state, choices.one_in(2)
         names = choices.some_of(list(state.requests), len(state.requests))
-        stuck = [name for name in names if not c.Prefill((Growth(name, 1 << 30),)).fits(state)]
+        stuck = (name for name in names if not c.Prefill((Growth(name, 1 << 30),)).fits(state))
         return next((c.Abort(name) for name in (names if anyone else stuck)), None)
 
     def _evict(self, choices: Choices) -> Command | None:
@@ -202,10 +203,13 @@ class CacheGenerator(Generator):
         state, anyone = self._state, choices.one_in(12)
 
         def meets_a_tombstone(request: Request) -> bool:
-            own = state.path(request.tokens, request.row.committed, request.row.protected)
-            return any(not page.live for page in filter(None, map(state.table.get, own)))
+            size, row = state.page_size, request.row
+            ends = range(row.protected + size + state.shift, row.committed + 1 + state.shift, size)
+            own = takewhile(bool, (state.table.get(request.tokens[:end]) for end in ends))
+            return any(page and not page.live for page in own)
 
-        is_due = any(anyone or meets_a_tombstone(r) for r in state.requests.values())
+        oldest = islice(state.requests.values(), 8)  # All of them, unless the pools are large.
+        is_due = any(anyone or meets_a_tombstone(request) for request in oldest)
         return c.BeginGroup() if is_due else None
 
     def _flush(self, choices: Choices) -> Command | None:

@@ -11,6 +11,7 @@ from kvcheck.layers.allocator.history import PageHistory
 from kvcheck.layers.cache.engine import CacheEngine
 from kvcheck.layers.cache.hard_cases import reached
 from kvcheck.layers.cache.situations import situation
+from kvcheck.layers.cache.snapshots import SnapshotReader
 from kvcheck.layers.cache.view import cache_view
 from kvcheck.lockstep.source_lines import is_engines
 from kvcheck.lockstep.step import Lockstep
@@ -23,7 +24,6 @@ from kvoracle.cache.snapshot import CacheSnapshot
 from kvoracle.tokens import spell
 
 _TOKEN_FIELDS = "accepted", "prompt", "tokens"  # An engine is given these as bytes.
-_LEAVE_THE_TREE = c.Allocation, c.Commit, c.BeginGroup, c.EndGroup  # Unless they evict.
 
 
 class CacheLockstep(Lockstep):
@@ -34,7 +34,7 @@ class CacheLockstep(Lockstep):
         super().__post_init__()
         self.oracle = CacheOracle(self.setup.geometry, self.engine.caches_prefixes)
         self._history: PageHistory | None = None
-        self._cached: dict[str, int] = {}  # The sizes that the cache last reported of itself.
+        self._reader = SnapshotReader(self.engine, self.oracle)
         self._spy = CallSpy(self.engine.allocator)
         if self.engine.judges_frees:
             self._spy.watch(self.setup.geometry)
@@ -104,19 +104,8 @@ class CacheLockstep(Lockstep):
         self.oracle.compare(self.snapshot())
 
     def snapshot(self, only_of: c.CacheCommand | None = None) -> CacheSnapshot:
-        """With `only_of`, what that command should leave alone is not read again."""
-        engine, requests = self.engine, self.oracle.requests
-        allocator = engine.allocator.snapshot(self.setup.geometry.variant)[0]
-        unnamed = requests.keys() - only_of.names if only_of else ()
         try:
-            # The rows first, as an engine may learn its keys from them.
-            rows, sizes = engine.rows({n: requests[n].row for n in unnamed}), engine.sizes()
-            cached = {name: size for name, size in sizes.items() if "available" not in name}
-            is_same = isinstance(only_of, _LEAVE_THE_TREE) and cached and cached == self._cached
-            pages = list(self.oracle.table.values()) if is_same else engine.cached_pages()
-            self._cached = cached
-            parts = pages, rows, sizes, engine.answers()
-            return engine.with_host_tier(CacheSnapshot(allocator, *parts))
+            return self._reader.read(only_of)
         except (CheckError, Violation, MemoryError):
             raise
         except Exception as error:

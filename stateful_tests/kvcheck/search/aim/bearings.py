@@ -64,7 +64,9 @@ class Bearings:
         point = self._furthest(goal)
         by_facet = self._by_facet(point) if point else {}
         # Until its file has run, only the layers that have failed to run it are known.
-        by_facet |= {} if point else {f: _DOUBT**n for f, n in self._tries.items() if f[0] == "layer"}
+        by_facet |= (
+            {} if point else {f: _DOUBT**n for f, n in self._tries.items() if f[0] == "layer"}
+        )
         return [min(by_facet.get(facet, 1.0) for facet in _facets(c)) for c in configurations]
 
     def fronts(self) -> list[Front]:

@@ -37,7 +37,9 @@ class Hints:
 
     @cached_property
     def _layers_and_variants(self) -> dict[str, float]:
-        weights = {name: self.clues.weight_of(words) for name, words in (_LAYERS | _VARIANTS).items()}
+        weights = {
+            name: self.clues.weight_of(words) for name, words in (_LAYERS | _VARIANTS).items()
+        }
         weights[Variant.PURE_SWA] *= 2  # Whatever names it also names a window.
         return weights
 

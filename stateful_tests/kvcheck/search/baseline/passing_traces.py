@@ -11,9 +11,9 @@ from typing import NamedTuple
 from kvcheck.drivers.sequence import RandomSequence
 from kvcheck.layers import layer_named
 from kvcheck.lockstep.choices import SeededChoices
+from kvcheck.lockstep.generator import Focus
 from kvcheck.lockstep.replay import replay
 from kvcheck.lockstep.step import Lockstep
-from kvcheck.lockstep.generator import Focus
 from kvcheck.model.configuration import Configuration, DrawnSetting
 from kvcheck.model.failure import Failure, Situation
 from kvcheck.model.trace import Trace

@@ -1,19 +1,23 @@
 """kvpool's caches as an engine for the cache layer."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 import kvpool
 from kvcheck.layers.allocator.engine import AllocatorEngine, on_host, pages_in
-from kvcheck.layers.cache.engine import CacheEngine, pages_of_node
+from kvcheck.layers.cache.engine import CacheEngine, HostActivity
+from kvcheck.layers.cache.reading import RowReader, pages_of_node
 from kvcheck.targets.kvpool import fingerprints
+from kvoracle import AllocatorSnapshot
 from kvoracle.cache import snapshot
 from kvoracle.cache.commands import CACHE_COMMANDS
-from kvoracle.cache.snapshot import Answers, CachedPage, CacheSnapshot, Row
+from kvoracle.cache.snapshot import Answers, CachedPage, Row
 from kvoracle.geometry import Geometry, Variant
 from kvpool.cache.host import Copy, HostTier
+from kvpool.cache.results import CachedRun
 
 _FORWARDED = "commit", "checkpoint", "unlock_swa", "resume", "trim"  # Each takes a request first.
 
@@ -31,6 +35,7 @@ class BuiltinCache(CacheEngine):
             self.operations.pop("unlock_swa", None)
         self._geometry = geometry
         self.requests: dict[str, kvpool.Request] = {}
+        self._readers = defaultdict[int, RowReader](RowReader)  # By row.
         self._told = Answers()
         self._slots_told: Tensor | None = None
         self._copies: dict[str, Copy] = {}
@@ -123,11 +128,12 @@ class BuiltinCache(CacheEngine):
     def fingerprint(self) -> Hashable:
         return fingerprints.of_cache(self.cache)
 
-    def answers(self) -> Answers:
+    def answers(self, unnamed: Container[str]) -> Answers:
         """Each is given once. Slots are read only now, because under the watch that is a sync."""
         told, self._told = self._told, Answers()
         slots, self._slots_told = self._slots_told, None
-        requests, may_unlock = self.requests.items(), None
+        requests = [(name, each) for name, each in self.requests.items() if name not in unnamed]
+        may_unlock = None
         if "unlock_swa" in self.operations:
             may_unlock = {name: r.running and self.cache.can_unlock_swa(r) for name, r in requests}
         return told._replace(
@@ -138,13 +144,14 @@ class BuiltinCache(CacheEngine):
         )
 
     def cached_pages(self) -> Sequence[CachedPage]:
-        return self._pages_of(self.cache)
+        return self._pages_of(self.cache.cached_runs())
 
-    def with_host_tier(self, device: CacheSnapshot) -> CacheSnapshot:
+    def pages_along(self, tokens: bytes) -> Sequence[CachedPage]:
+        return self._pages_of(self.cache.cached_runs(along=tokens))
+
+    def host_activity(self) -> HostActivity | None:
         if self._host_pools is None:
-            return device
-        host, variant = self._host, self._geometry.host.variant
-        pools, _ = self._host_pools.snapshot(variant)
+            return None
         copies = {
             name: snapshot.Copy(
                 copy.to_host,
@@ -154,26 +161,15 @@ class BuiltinCache(CacheEngine):
             )
             for name, copy in self._copies.items()
         }
-        on_host = CacheSnapshot(pools, self._pages_of(host), {}, _sizes_of(host, variant))
-        return device._replace(host=on_host, copies=copies)
+        return HostActivity(_sizes_of(self._host, self._geometry.host.variant), copies)
+
+    def host_contents(self, whole: bool) -> tuple[AllocatorSnapshot, Sequence[CachedPage]]:
+        assert self._host_pools is not None
+        pools, _ = self._host_pools.snapshot(self._geometry.host.variant)
+        return pools, self._pages_of(self._host.cached_runs())
 
     def rows(self, known: Mapping[str, Row]) -> Mapping[str, Row]:
-        """Read from the table that attention uses, as a request's own view could differ from it."""
-        table = self.cache.row_table
-        return {
-            name: known.get(name)
-            or Row(
-                table[
-                    request.row,
-                    : len(self.cache.slots(request)) if request.running else request.allocated,
-                ].tolist(),
-                request.committed,
-                request.protected,
-                request.floor,
-                request.shield,
-            )
-            for name, request in self.requests.items()
-        }
+        return {name: known.get(name) or self._row(each) for name, each in self.requests.items()}
 
     def sizes(self) -> Mapping[str, int]:
         return _sizes_of(self.cache, self._geometry.variant)
@@ -183,10 +179,16 @@ class BuiltinCache(CacheEngine):
         assert isinstance(self.cache, kvpool.RadixCache)
         return self.cache.host
 
-    def _pages_of(self, tier: Any) -> list[CachedPage]:
+    def _row(self, request: kvpool.Request) -> Row:
+        """Read from the table that attention uses, as a request's own view could differ from it."""
+        length = len(self.cache.slots(request)) if request.running else request.allocated
+        slots = self._readers[request.row](self.cache.row_table[request.row, :length])
+        return Row(slots, request.committed, request.protected, request.floor, request.shield)
+
+    def _pages_of(self, runs: Iterable[CachedRun]) -> list[CachedPage]:
         pages: list[CachedPage] = []
         prefix = b""
-        for run in tier.cached_runs():
+        for run in runs:
             prefix = prefix[: run.start and run.start + self._geometry.bigram] + bytes(run.tokens)
             pages += pages_of_node(
                 prefix,

@@ -31,14 +31,15 @@ def extend(
     slots: list[int] = []
     pages_taken = 0
     for request in range(programs):
-        slot = int(last_loc_ptr[request])
-        for position in range(pre_lens_ptr[request], seq_lens_ptr[request]):
-            if position % page_size:
-                slot += 1
-            else:
+        slot = int(last_loc_ptr[request]) + 1
+        position, stop = int(pre_lens_ptr[request]), int(seq_lens_ptr[request])
+        while position < stop:
+            if position % page_size == 0:
                 slot = _free_page(free_page_ptr, pages_taken) * page_size
                 pages_taken += 1
-            slots.append(slot)
+            count = min(stop - position, page_size - position % page_size)
+            slots += range(slot, slot + count)
+            position += count
     out_indices[: len(slots)] = slots
     return _too_short(pages_taken, free_page_ptr=free_page_ptr)
 

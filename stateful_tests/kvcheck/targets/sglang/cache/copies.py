@@ -77,7 +77,8 @@ class Copies:
             yield operation, _Flight(self._of_nodes(_copy_of(planned), operation.node_ids))
 
     def _planned(self, part: Any, is_swa: bool) -> Transfer:
-        slots = host_slots(part.host_indices, self._tree.page_size), part.device_indices.tolist()
+        on_host = host_slots(part.host_indices, self._tree.page_size)
+        slots = on_host.tolist(), part.device_indices.tolist()
         return Transfer(True, is_swa, *slots, may_be_awaited=False)
 
     def _of_nodes(self, copy: Copy, node_ids: Iterable[int]) -> Copy:

@@ -219,6 +219,11 @@ class SGLangCache(CacheEngine):
             return trees.python_pages(self._tree, self._geometry)
         return ()
 
+    def pages_along(self, tokens: bytes) -> Sequence[CachedPage] | None:
+        if self._is_rust or not self.caches_prefixes:
+            return None
+        return trees.python_pages(self._tree, self._geometry, tokens)
+
     def rows(self, known: Mapping[str, Row]) -> Mapping[str, Row]:
         rows = {n: known.get(n) or request.row(self._tree) for n, request in self._requests.items()}
         for name in rows.keys() - known.keys() if self._is_rust else ():

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kvcheck.layers.cache.engine import HostActivity
 from kvcheck.sync.emulated import streams
 from kvcheck.targets.sglang.blame import blamed
 from kvcheck.targets.sglang.cache import trees
@@ -13,7 +14,7 @@ from kvcheck.targets.sglang.cache.engine import SGLangCache
 from kvcheck.targets.sglang.cache.host_pools import free_host_pages
 from kvcheck.targets.sglang.cache.server_setup import ServerSetup
 from kvoracle import AllocatorSnapshot, Geometry
-from kvoracle.cache.snapshot import CacheSnapshot, CopyPolicy
+from kvoracle.cache.snapshot import CachedPage, CopyPolicy
 
 IMITATED = (
     "HiCache's streams and events, on which a copy ends when it is awaited or acknowledged",
@@ -32,9 +33,12 @@ _POLICY = CopyPolicy(
 
 
 class SGLangHostCache(SGLangCache):
+    copy_policy = _POLICY
+
     def __init__(self, server: ServerSetup, geometry: Geometry, tree: Any) -> None:
         super().__init__(server, geometry, tree)
         self._controller = controller = tree.cache_controller
+        self._host_pools = [entry.host_pool for entry in controller.mem_pool_host.entries]
         self._copies = Copies(tree, streams.current_stream())
         forward = streams.Stream()
         for fence in vars(controller).keys() & {"load_fence_stream", "write_fence_stream"}:
@@ -101,23 +105,24 @@ class SGLangHostCache(SGLangCache):
             if tokens:
                 self._tree.evict_host(tokens, component)
 
-    def with_host_tier(self, snapshot: CacheSnapshot) -> CacheSnapshot:
-        geometry, size = self._geometry, self._geometry.page_size
-        pools = [entry.host_pool for entry in self._controller.mem_pool_host.entries]
-        pages = trees.host_pages(self._tree, geometry)
-        allocator = AllocatorSnapshot(free_host_pages(pools[0]))
-        if geometry.hybrid:  # The host has no mapping but the tree's own record.
-            mapping = np.zeros((geometry.host_pages + 1) * size + 1, np.int64)
-            mapping[-1] = -1
-            for page in pages:
-                if page.slots and page.peers:
-                    mapping.put(page.slots, page.peers, mode="clip")
-            allocator = AllocatorSnapshot(allocator.free, free_host_pages(pools[1]), mapping)
-        sides = zip(("full", "swa"), pools, strict=False)
+    def host_activity(self) -> HostActivity:
+        sides = zip(("full", "swa"), self._host_pools, strict=False)
         sizes = {f"{side}_available": pool.available_size() for side, pool in sides}
         in_flight, awaited = self._copies.read()
-        host = CacheSnapshot(allocator, pages, {}, sizes)
-        return snapshot._replace(host=host, copies=in_flight, awaited=awaited, copy_policy=_POLICY)
+        return HostActivity(sizes, in_flight, tuple(awaited))
+
+    def host_contents(self, whole: bool) -> tuple[AllocatorSnapshot, Sequence[CachedPage]]:
+        geometry, pages = self._geometry, trees.host_pages(self._tree, self._geometry)
+        free = list(map(free_host_pages, self._host_pools))
+        if not geometry.hybrid:
+            return AllocatorSnapshot(free[0]), pages
+        # The host has no mapping but the tree's own record.
+        mapping = np.zeros((geometry.host_pages + 1) * geometry.page_size + 1, np.int64)
+        mapping[-1] = -1
+        for page in pages if whole else ():
+            if page.slots and page.peers:
+                mapping.put(page.slots, page.peers, mode="clip")
+        return AllocatorSnapshot(free[0], free[1], mapping), pages
 
     @blamed
     def _submit_backups(self) -> None:

@@ -2,15 +2,17 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from kvcheck.layers.allocator.engine import on_host
 from kvcheck.sync.emulated import streams
 from kvcheck.sync.observer import suspended
 from kvcheck.targets.loading.placeholders import Omitted
@@ -57,7 +59,7 @@ class _WithoutBuffers:
 
     def _launch(self, to_host: bool, host_indices: Tensor, device_indices: Tensor) -> None:
         with suspended():
-            slots = host_slots(host_indices, self.page_size), device_indices.tolist()
+            slots = host_slots(host_indices, self.page_size).tolist(), device_indices.tolist()
         awaited = to_host and self._writes_back
         self.transfers.append(streams.Transfer(to_host, self._is_swa, *slots, awaited))
         streams.current_stream().launch(self.transfers[-1])
@@ -106,14 +108,13 @@ class HostPools:
             yield
 
 
-def host_slots(indices: Tensor | None, page_size: int) -> list[int]:
+def host_slots(indices: Tensor | None, page_size: int) -> NDArray[np.int64]:
     """The oracle keeps page 0 for padding, and SGLang's host pools do not."""
-    return [] if indices is None else [slot + page_size for slot in indices.tolist()]
+    return np.zeros(0, np.int64) if indices is None else on_host(indices) + page_size
 
 
 def free_host_pages(pool: Any) -> list[int]:
     """Duplicates included. A page counts from its first free slot."""
-    size = pool.page_size
-    chunks = pool.free_slots, *pool.release_slots
-    counts = Counter(slot // size for chunk in chunks for slot in host_slots(chunk, size))
-    return [page for page, count in counts.items() for _ in range(0, count, size)]
+    size, chunks = pool.page_size, (pool.free_slots, *pool.release_slots)
+    counts = np.bincount(np.concatenate(list(map(on_host, chunks))) // size + 1)
+    return list(np.repeat(np.arange(len(counts)), -(-counts // size)).tolist())

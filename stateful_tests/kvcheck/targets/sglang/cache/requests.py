@@ -1,10 +1,11 @@
 """Reads and writes the fields of a `Req`, which move from release to release."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 from kvcheck.errors import CheckError
+from kvcheck.layers.cache.reading import RowReader
 from kvcheck.targets.sglang.cache.api import spelling
 from kvoracle.cache.snapshot import Row
 
@@ -27,6 +28,7 @@ class Request:
     stage: Stage = Stage.ADMITTED
     prompt_length: int = 0  # After a retraction, with the output so far.
     speculates: bool = False
+    _read_row: RowReader = field(default_factory=RowReader)
 
     @property
     def row_index(self) -> Any:
@@ -78,7 +80,7 @@ class Request:
             return Row(slots, len(slots), self.protected, 0)
         allocated = self._get("kv_allocated_len")
         return Row(
-            tree.req_to_token_pool.req_to_token[self.row_index, :allocated].tolist(),
+            self._read_row(tree.req_to_token_pool.req_to_token[self.row_index, :allocated]),
             self.committed,
             self.protected,
             self._get("max_evicted_seqlen", "swa_evicted_seqlen"),

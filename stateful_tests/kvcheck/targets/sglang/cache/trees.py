@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvcheck.errors import CheckError
 from kvcheck.layers.allocator.engine import on_host
-from kvcheck.layers.cache.engine import pages_of_node
+from kvcheck.layers.cache.reading import pages_of_node
 from kvcheck.targets.sglang.cache.api import spelling
 from kvcheck.targets.sglang.cache.host_pools import host_slots
 from kvoracle import Geometry, Variant
@@ -19,7 +19,7 @@ from kvoracle.cache.snapshot import CachedPage
 _NodeReader = Callable[[Any, bytes], Sequence[CachedPage]]
 
 
-def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
+def python_pages(tree: Any, geometry: Geometry, along: bytes | None = None) -> list[CachedPage]:
     size = geometry.page_size
 
     def of_unified(node: Any, prefix: bytes) -> Sequence[CachedPage]:
@@ -36,7 +36,7 @@ def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
             live=live,
             full_locked=full.lock_ref > 0,
             swa_locked=swa.lock_ref > 0,
-            peers=on_host(swa.value) if live and swa is not full else None,
+            peers=on_host(swa.value) if live and swa is not full else (),
         )
 
     def of_hybrid(node: Any, prefix: bytes) -> Sequence[CachedPage]:
@@ -55,12 +55,12 @@ def python_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
         "lock_ref": of_one_pool,
     }
     read = readers[spelling(tree.root_node, *readers)]
-    return [page for node, prefix in _nodes(tree) for page in read(node, prefix)]
+    return [page for node, prefix in _nodes(tree, along) for page in read(node, prefix)]
 
 
 def host_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
     """Of a unified tree with the Python core."""
-    size, pages = geometry.page_size, []
+    size, pages = geometry.page_size, list[CachedPage]()
     above_a_lock: set[Any] = set()
     for node, prefix in reversed(list(_nodes(tree))):
         full, swa = (node.component_data[tree.tree_components[side]] for side in (0, -1))
@@ -74,17 +74,16 @@ def host_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
         swa_locked = swa.host_lock_ref > 0 or (
             is_above and swa.value is not None and swa.lock_ref > 0
         )
-        slots = host_slots(full.host_value, size)
-        peers = host_slots(swa.host_value, size) if geometry.hybrid else []
-        length = max(len(slots), len(peers))
-        for first in range(0, length, size):
-            key, part = prefix[: len(prefix) - length + first + size], slice(first, first + size)
-            page = CachedPage(key, slots[part], True, locked, locked)
-            if geometry.hybrid:
-                page = page._replace(
-                    live=bool(peers), swa_locked=swa_locked, peers=peers[part] or None
-                )
-            pages.append(page)
+        peers = host_slots(swa.host_value if geometry.hybrid else None, size)
+        pages += pages_of_node(
+            prefix,
+            host_slots(full.host_value, size),
+            size,
+            live=len(peers) > 0 or not geometry.hybrid,
+            full_locked=locked,
+            swa_locked=swa_locked if geometry.hybrid else locked,
+            peers=peers,
+        )
     return pages
 
 
@@ -93,14 +92,16 @@ def prefix_of(node: Any) -> bytes:
     return above + _tokens_of(node.key, is_first=not above)
 
 
-def _nodes(tree: Any) -> Iterator[tuple[Any, bytes]]:
-    """Each with its prefix, and before its children."""
+def _nodes(tree: Any, along: bytes | None = None) -> Iterator[tuple[Any, bytes]]:
+    """Each with its prefix, and before its children. With `along`, those that begin on it."""
     stack = [(child, b"") for child in tree.root_node.children.values()]
     while stack:
         node, above = stack.pop()
         prefix = above + _tokens_of(node.key, is_first=not above)
-        yield node, prefix
-        stack += [(child, prefix) for child in node.children.values()]
+        if along is None or along.startswith(prefix[: len(above) + 1]):
+            yield node, prefix
+        if along is None or along.startswith(prefix):
+            stack += [(child, prefix) for child in node.children.values()]
 
 
 def _tokens_of(key: Any, is_first: bool) -> bytes:
