@@ -133,6 +133,9 @@ DataLost = _define(
 CopyMalformed = _define(
     CORRUPTION, "copy.malformed", "A copy does not pair its slots, or changed while in flight."
 )
+StreamUnordered = _define(
+    CORRUPTION, "stream.unordered", "Memory is rewritten while work that reads it has yet to run."
+)
 InputWrong = _define(
     CORRUPTION,
     "input.wrong",

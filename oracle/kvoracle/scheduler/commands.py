@@ -150,6 +150,14 @@ class Land(Command):
     arrives: Arrival = Arrival.WHOLE
 
 
+@dataclass(frozen=True)
+class CatchUp(Command):
+    """All that the device and the storage have been given ends now. Else it takes a few steps."""
+
+    verb = "catch_up"
+    stored: Arrival = Arrival.WHOLE  # How much the storage reads or writes of what it was asked to.
+
+
 Asking = Submit | Follow | Turn
 SCHEDULER_COMMANDS = (
     Submit,
@@ -163,4 +171,5 @@ SCHEDULER_COMMANDS = (
     Pause,
     Resume,
     Land,
+    CatchUp,
 )

@@ -5,6 +5,7 @@
 - A row may end in drafts. Those up to the first wrong one are accepted, and the rest leave junk.
 - All rows write before any reads, since one may read a prefix that another fills in that step.
 - Every position that attention reads holds its own tag.
+- A step that runs late finds its tables as they were, or with other slots that hold the same.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from kvoracle import properties, subjects
 from kvoracle.scheduler.groups import Group
 from kvoracle.scheduler.memory import CLEAR, JUNK, positions_of
-from kvoracle.scheduler.observed import Row
+from kvoracle.scheduler.observed import Row, Slots
 from kvoracle.scheduler.state import Request, SchedulerState
 from kvoracle.scheduler.text import Text
 from kvoracle.subjects import Subject
@@ -85,6 +86,21 @@ def attend(state: SchedulerState, rows: Sequence[Row], requests: Sequence[Reques
             first = group.first_read(row.start)
             due = request.text.tags(first, request.computed)
             judge_reads(state, group, request, first, table[first : request.computed], due)
+
+
+def judge_tables_kept(state: SchedulerState, row: Row, tables: Slots) -> None:
+    for group, then, now in zip(state.attention, row.tables, tables, strict=True):
+        used = slice(group.first_read(row.start), row.stop)
+        if then[used].tobytes() == now[used].tobytes():
+            continue
+        held = (state.memory.read(group.pool, table[used]) for table in (then, now))
+        for at in (np.flatnonzero(np.not_equal(*held)) + used.start).tolist():
+            entry = subjects.position(row.request, at).reworded(
+                f"the {group.pool.label} slot of {{}}", cause="table"
+            )
+            raise properties.StreamUnordered(
+                [(entry, f"{then[at]} until its step has run", now[at])]
+            )
 
 
 def write(

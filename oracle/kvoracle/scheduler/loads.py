@@ -43,7 +43,8 @@ def _note(state: SchedulerState, group: Group, request: str, slots: list[int]) -
 
 
 def start(state: SchedulerState, request: Request, load: Load, steps_in_flight: int) -> None:
-    if not 0 <= load.start < load.stop <= len(request.prompt) or any(
+    longest = len(request.prompt) + request.options.new  # A retracted request may be sent anew.
+    if not 0 <= load.start <= load.stop <= longest or any(
         len(table) < load.stop for table in (*load.tables, *load.draft_tables)
     ):
         span = replace(subjects.span(load.request, load.start, load.stop), cause="load")

@@ -38,6 +38,10 @@ class Memory:
         self.judge_writers(pool, [(targets, lambda index: Subject("a copy"))])
         self.tags[pool][targets] = self.read(pool, sources)
 
+    def restore(self, pool: Pool, slots: Sequence[int], contents: NDArray[np.int64]) -> None:
+        self.judge_writers(pool, [(slots, lambda index: Subject("a copy from the host"))])
+        self.tags[pool][slots] = contents
+
     def clear(self, pool: Pool, slots: Sequence[int]) -> None:
         """An engine may clear the pages that it has just given to a load, before that starts."""
         self.judge_writers(pool, [(list(set(slots)), lambda index: Subject("a clearing"))])

@@ -96,6 +96,7 @@ class Snapshot(NamedTuple):
     steps_in_flight: int = 0  # Launched, with results that the engine has not yet taken.
     counts: Mapping[Pool, Counts] = {}
     has_work: bool = False  # Besides such steps, as when the worker has yet to hear of an end.
+    is_copying: bool = False  # To or from a host tier or its storage. Requests may wait for that.
 
 
 class Cached(NamedTuple):

@@ -12,7 +12,7 @@ from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
 from kvoracle.scheduler import drafting, forward, loads, outputs, pages, progress, recurrence
 from kvoracle.scheduler.groups import Pool
-from kvoracle.scheduler.observed import Cached, Drafting, Ending, Load, Output, Row, Snapshot
+from kvoracle.scheduler.observed import Cached, Drafting, Ending, Load, Output, Row, Slots, Snapshot
 from kvoracle.scheduler.state import (
     MOST_IN_FLIGHT,
     Iteration,
@@ -110,6 +110,9 @@ class SchedulerOracle(SchedulerState):
             sampled.append([*accepted_drafts, request.text.sample(request.computed)])
             yield from progress.judge_late_row(request)
 
+    def reread(self, row: Row, tables: Slots) -> None:
+        forward.judge_tables_kept(self, row, tables)
+
     def accepted(self, rows: Sequence[Row]) -> list[int]:
         """How many of each row's drafts `forward` is going to accept."""
         return [forward.judge_tokens(row, self._text_of(row)) for row in rows]
@@ -137,13 +140,16 @@ class SchedulerOracle(SchedulerState):
         self.awaited.append(load.request)
         request.stage = Stage.LOADING if request.ending is None else request.stage
 
-    def landed(self, name: str, stop: int) -> None:
-        """Its load has ended, and has brought the positions up to `stop`."""
+    def landed(self, name: str, stop: int) -> int:
+        """Its load has ended, and has brought the positions up to `stop`. Gives the next token."""
+        if name in self.awaited:  # Its sender has been told to give up.
+            self.awaited.remove(name)
         request, load = self.requests[name], self.loads.pop(name)
         self.iteration.landed.append(name)
         loads.land(self, request, load, stop)
         request.load_has_failed |= stop < load.stop
         request.stage = Stage.LOADED if request.stage is Stage.LOADING else request.stage
+        return request.text.sample(load.stop)
 
     def receive(self, output: Output) -> Iterator[Violation]:
         request = self._named_by_engine(output.request)
@@ -178,7 +184,11 @@ class SchedulerOracle(SchedulerState):
         self.free_pages = {pool: len(free) for pool, free in snapshot.free.items()}
         pages.judge_pages(self, snapshot)
 
+        self.is_copying = snapshot.is_copying
+        only_copies = self.is_copying and not iteration.rows
+        self.copying_iterations = self.copying_iterations + 1 if only_copies else 0
         may_wait = self.is_paused or bool(self.awaited)
+        may_wait |= 0 < self.copying_iterations <= progress.COPYING_PATIENCE
         is_empty = not (self.open or iteration.rows or iteration.ended or may_wait)
         self.empty_iterations = self.empty_iterations + 1 if is_empty else 0
         # A result that is never taken excuses nothing for ever.

@@ -1,6 +1,6 @@
 """What was accepted finishes or is refused.
 
-- While a request is open and the engine is neither paused nor waiting for a load, it
+- While a request is open and the engine is neither paused nor waiting for a load or a copy, it
   does not stand idle for long.
 - Nor does it keep computing what it has computed before.
 - A request leaves the batch within a few steps of its abort, or of its end. One that is retracted
@@ -18,6 +18,7 @@ from kvoracle.scheduler.state import Request, SchedulerState, Stage
 from kvoracle.subjects import Subject
 
 PATIENCE = 16  # Idle iterations. An engine may hold requests back for a few, to batch them.
+COPYING_PATIENCE = 64  # Iterations. One copy may lead to another, but not for ever.
 LATE_ROWS = 4  # Steps that were planned, or were in flight, when the engine could first know.
 _HOLDING = Stage.LOADED, Stage.MID_PROMPT, Stage.DECODING
 _LAST_PAGES = 3

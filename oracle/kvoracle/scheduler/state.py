@@ -123,6 +123,8 @@ class SchedulerState:
         self.empty_iterations = 0  # In a row: no request open, run or ended, and no pause.
         self.quiet_iterations = 0  # In a row: the same, with no step in flight.
         self.idle_iterations = 0  # In a row: a request open, no pause, and nothing done.
+        self.is_copying = False
+        self.copying_iterations = 0  # In a row: copies under way, and no forward step.
         self.repeated_tokens = 0  # Computed since any request last got further.
         self.stalled: Request | None = None  # Until something gets further, or it is aborted.
 

@@ -80,6 +80,7 @@ class BreadthFirst:
     def search(self, depth_limit: int | None) -> Exploration:
         target, layer = self.context.loaded.target, self.setup.layer
         result = Exploration(target.merging_ignores(layer), layer_named(layer).scope.limits)
+        self.context.loaded.monitor.runs_late = False  # A rewind would not take back such a copy.
         self.states[_key(self.context.loaded.start(self.setup))] = 0
         frontier = [State(())]
         while frontier and result.depth != depth_limit:

@@ -1,6 +1,7 @@
 """The one way into a target's code: under the sync watch, with its exceptions caught."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +14,9 @@ from kvcheck.errors import CheckError, one_line
 from kvcheck.lockstep.bounds import take_out_of_bounds
 from kvcheck.lockstep.source_lines import raising_line
 from kvcheck.sync import Sync, SyncWatch, versions
+from kvcheck.sync.emulated import pinned, streams
 from kvoracle import subjects
-from kvoracle.properties import CrashException
+from kvoracle.properties import CrashException, StreamUnordered
 from kvoracle.subjects import SourceLine
 
 
@@ -23,6 +25,7 @@ class Monitor:
         """With no device the engine is on plain CPU tensors, and no sync or launch is seen."""
         self.watches = device is not None
         self.keeps_steps = True  # Whether the journal keeps them, which costs time.
+        self.runs_late = device == "cpu"  # Whether copies that do not block take their time.
         self._torch_pin = torch_pin or SpecifierSet()
         self.watch = SyncWatch(emulate=device != "cuda")
         self.place: Callable[[NDArray[Any]], Tensor] = (
@@ -38,8 +41,8 @@ class Monitor:
         try:
             if not self.watches:
                 return function(*args, **kwargs)
-            with self.watch:
-                return function(*args, **kwargs)
+            with pinned.late() if self.runs_late else nullcontext([]) as rewritten, self.watch:
+                result = function(*args, **kwargs)
         except CheckError:
             raise
         except Exception as error:
@@ -50,12 +53,20 @@ class Monitor:
             if self.watch.syncs or self.watch.older_torch_syncs:
                 self.syncs += [(operation, sync) for sync in self._take_syncs()]
             self.out_of_bounds += [(operation, *access) for access in take_out_of_bounds()]
+        if rewritten:
+            lines = (SourceLine(each.file, each.line, each.function) for each in rewritten)
+            raise StreamUnordered(
+                (subjects.source(line), "an upload's source kept", "rewritten") for line in lines
+            )
+        return result
 
     def build(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
         """Start-up may wait for the device, and if it fails there is nothing to check."""
+        pinned.restart()
+        streams.restart()
         try:
             return self.call("", function, *args)
-        except CrashException as crash:
+        except (CrashException, StreamUnordered) as crash:
             where, _, error = crash.differences[0]
             raise CheckError(f"cannot build {what}: {error} (at {where})") from crash.__cause__
         finally:

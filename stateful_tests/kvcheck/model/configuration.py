@@ -62,6 +62,7 @@ class Configuration:
     sizes: Sizes = Sizes()  # noqa: RUF009
     features: tuple[Feature, ...] = ()  # Each sequence draws from these, unless they are forced.
     forces_features: bool = False
+    rare_features: tuple[Feature, ...] = ()  # Those of `features` that few sequences get.
     sure_features: tuple[Feature, ...] = ()  # Those of `features` that are not left to chance.
     settings: tuple[DrawnSetting, ...] = ()
 

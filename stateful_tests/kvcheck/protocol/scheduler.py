@@ -11,6 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvcheck.errors import StartUpRefused
 from kvoracle.scheduler.commands import Arrival, PauseMode, Sending, Turn
 from kvoracle.scheduler.groups import (
@@ -30,6 +33,7 @@ from kvoracle.scheduler.observed import (
     Load,
     Output,
     Row,
+    Slots,
     Snapshot,
     StateUse,
     Terms,
@@ -39,6 +43,7 @@ __all__ = [
     "Arrival",
     "Cached",
     "ChunkedLocal",
+    "Contents",
     "Counts",
     "DraftLayer",
     "Drafting",
@@ -55,12 +60,16 @@ __all__ = [
     "Row",
     "Scheduler",
     "SlidingWindow",
+    "Slots",
     "Snapshot",
     "StartUpRefused",
     "StateUse",
     "Terms",
     "Turn",
 ]
+
+
+Contents = NDArray[np.int64]  # One number for each slot.
 
 
 class Request(NamedTuple):
@@ -93,6 +102,15 @@ class Outside(Protocol):
     def clear(self, pool: Pool, slots: Sequence[int]) -> None:
         """The worker zeroes them."""
 
+    def save(self, pool: Pool, slots: Sequence[int]) -> Contents:
+        """What those slots hold now, for a copy to the host. 0 stands for nothing."""
+
+    def restore(self, pool: Pool, slots: Sequence[int], contents: Contents) -> None:
+        """A copy from the host writes them."""
+
+    def reread(self, row: Row, tables: Slots) -> None:
+        """The row's step has run later than `forward` was called, and has found those tables."""
+
     def draft(self, passes: Sequence[Drafting]) -> list[list[int]]:
         """With speculation: after `forward`, the drafts for the next step of some of its rows."""
 
@@ -102,8 +120,11 @@ class Outside(Protocol):
     def load(self, load: Load, steps_in_flight: int) -> None:
         """With transfer: the worker starts a load, while so many forward steps are unfinished."""
 
-    def landed(self, name: str, stop: int) -> None:
-        """After `Scheduler.land`: the load has ended, with the positions up to `stop`."""
+    def landed(self, name: str, stop: int) -> int:
+        """The load has ended, with the positions up to `stop`. Gives the token after all of it.
+
+        That follows `Scheduler.land`, or the engine's telling the sender to give up.
+        """
 
 
 class Scheduler(ABC):
@@ -147,6 +168,10 @@ class Scheduler(ABC):
 
     def close(self, session: str) -> None:
         """With streaming. A session opens with the first request whose `options` are a `Turn`."""
+        raise NotImplementedError
+
+    def catch_up(self, stored: Arrival) -> None:
+        """With a host tier: its copies end before the next step, and its storage does so much."""
         raise NotImplementedError
 
     def land(self, name: str, arrives: Arrival) -> None:

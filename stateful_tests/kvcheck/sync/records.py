@@ -26,7 +26,7 @@ class Sync:
         return f"{self.operation} {verdict} at {self.file}:{self.line} in {self.function}"
 
 
-def sync_at_caller(operation: str, *, unknown: bool, until: Version | None) -> Sync:
+def sync_at_caller(operation: str, *, unknown: bool = False, until: Version | None = None) -> Sync:
     frame = sys._getframe()
     while frame.f_back is not None and is_relay(frame):
         frame = frame.f_back

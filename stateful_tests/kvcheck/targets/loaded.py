@@ -78,8 +78,11 @@ class LoadedTarget:
                 if reason := self._why_not(configuration, selection.features or ()):
                     reasons[shape[2]] = reason
                 elif selection.features is None:
-                    features = target.drawn_features(configuration)
-                    found.append(replace(configuration, features=features))
+                    features, rare = (
+                        target.features(configuration),
+                        target.rare_features(configuration),
+                    )
+                    found.append(replace(configuration, features=features, rare_features=rare))
                 else:
                     found.append(
                         replace(configuration, features=selection.features, forces_features=True)

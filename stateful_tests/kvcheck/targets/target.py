@@ -96,9 +96,9 @@ class Target(ABC):
         """Those that such an engine can be built with."""
         return ()
 
-    def drawn_features(self, configuration: Configuration) -> tuple[Feature, ...]:
-        """Those of them that sequences draw from, where none is named."""
-        return self.features(configuration)
+    def rare_features(self, configuration: Configuration) -> tuple[Feature, ...]:
+        """Those of them that few sequences draw, where none is named."""
+        return ()
 
     def checks_contracts(self, configuration: Configuration) -> bool:
         """Whether its engines report broken contracts, so that breaking them is a fair test."""

@@ -42,6 +42,7 @@ class SchedulerGenerator(Generator):
             Proposer(c.Land, 12, self._land),
             Proposer(c.Turn, 16, self._turn, optional=False),
             Proposer(c.Close, 3, self._close),
+            Proposer(c.CatchUp, 8, self._catch_up),
         ]
 
     def drain(self) -> Iterator[Command]:
@@ -159,6 +160,10 @@ class SchedulerGenerator(Generator):
         if not (awaited := self._state.awaited):
             return None
         return c.Land(choices.one_of(awaited), choices.one_of(_ARRIVALS))
+
+    def _catch_up(self, choices: Choices) -> Command | None:
+        is_due = self._state.is_copying and not self._state.unread
+        return c.CatchUp(choices.one_of(_ARRIVALS)) if is_due else None
 
     def _turn(self, choices: Choices) -> Command | None:
         state = self._state

@@ -22,8 +22,8 @@ from kvoracle.scheduler.oracle import SchedulerOracle
 
 R = TypeVar("R")
 
-_OPTIONAL: tuple[type[Command], ...] = c.Flush, c.Pause, c.Resume, c.Land, c.Close
-_NEEDS: dict[type[Command], Feature] = {c.Land: Feature.TRANSFER}
+_OPTIONAL: tuple[type[Command], ...] = c.Flush, c.Pause, c.Resume, c.Land, c.Close, c.CatchUp
+_NEEDS: dict[type[Command], Feature] = {c.Land: Feature.TRANSFER, c.CatchUp: Feature.HOST}
 _NEEDS |= dict.fromkeys((c.Turn, c.Close), Feature.STREAMING)
 
 
@@ -46,10 +46,8 @@ class SchedulerLockstep(Lockstep):
         self._lacking = {kind for kind in _OPTIONAL if not engine.offers(kind.verb)}
 
     def offers(self, kind: type[Command]) -> bool:
-        return kind not in self._lacking and _NEEDS.get(kind) in (
-            None,
-            *self.setup.geometry.features,
-        )
+        needed = None if kind is c.CatchUp else _NEEDS.get(kind)  # A decode server may copy too.
+        return kind not in self._lacking and needed in (None, *self.setup.geometry.features)
 
     def unchecked_operations(self) -> set[str]:
         return {kind.verb for kind in self._lacking - _NEEDS.keys()}
@@ -105,6 +103,8 @@ class SchedulerLockstep(Lockstep):
             engine.abort(command.request if isinstance(command, c.Abort) else None)
         elif isinstance(command, c.Land):
             engine.land(command.request, command.arrives)
+        elif isinstance(command, c.CatchUp):
+            engine.catch_up(command.stored)
         elif isinstance(command, c.Close):
             engine.close(command.session)
         elif isinstance(command, c.Pause):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from kvcheck.protocol.scheduler import Drafting, Load, Output, Pool, Row, Snapshot
+from kvcheck.protocol.scheduler import Contents, Drafting, Load, Output, Pool, Row, Slots, Snapshot
 from kvoracle import Violation
 from kvoracle.scheduler.oracle import SchedulerOracle
 
@@ -38,6 +38,15 @@ class Judged:
     def clear(self, pool: Pool, slots: Sequence[int]) -> None:
         self._judge(self._oracle.memory.clear, pool, slots)
 
+    def save(self, pool: Pool, slots: Sequence[int]) -> Contents:
+        return self._oracle.memory.read(pool, slots)
+
+    def restore(self, pool: Pool, slots: Sequence[int], contents: Contents) -> None:
+        self._judge(self._oracle.memory.restore, pool, slots, contents)
+
+    def reread(self, row: Row, tables: Slots) -> None:
+        self._judge(self._oracle.reread, row, tables)
+
     def draft(self, passes: Sequence[Drafting]) -> list[list[int]]:
         return self._judge(self._oracle.draft, passes) or [[0] * each.drafts for each in passes]
 
@@ -47,8 +56,8 @@ class Judged:
     def load(self, load: Load, steps_in_flight: int) -> None:
         self._judge(self._oracle.load, load, steps_in_flight)
 
-    def landed(self, name: str, stop: int) -> None:
-        self._judge(self._oracle.landed, name, stop)
+    def landed(self, name: str, stop: int) -> int:
+        return self._judge(self._oracle.landed, name, stop) or 0
 
     def _collect(self, violations: Iterable[Violation]) -> None:
         self._judge(self.survived.extend, violations)

@@ -7,6 +7,7 @@ from kvoracle import Feature, Geometry, Variant
 _SPARE_PAGES = (3, 4, 5, 6, 8, 12)
 _SPARE_SLOTS = (8, 16, 24, 40, 64)
 _ODDS = {Feature.MAMBA: 3, Feature.TRANSFER: 3}  # With these, far fewer prompts find a prefix.
+_RARE_ODDS = 4  # One sequence in so many draws from the rare features.
 _LONGEST_CHUNK = 8192
 _SERVED_WINDOWS = (128, 512, 1023, 4096)
 
@@ -35,9 +36,18 @@ def draw_geometry(configuration: Configuration, choices: Choices) -> Geometry:
         swa_pages = sizes.swa_pages or min(swa_pages, pages)
     features = configuration.features
     if not configuration.forces_features:
-        features = tuple(f for f in features if choices.one_in(_ODDS.get(f, 2)))
+        usual = [f for f in features if f not in configuration.rare_features]
+        features = tuple(f for f in usual if choices.one_in(_ODDS.get(f, 2)))
+        if configuration.rare_features and choices.one_in(_RARE_ODDS):
+            features += tuple(f for f in configuration.rare_features if choices.one_in(3))
         features += configuration.sure_features
     if Feature.MAMBA in features and not sizes.pages:  # States take pages too.
         pages += choices.between(2, 14)
-    flags = {feature.value: True for feature in features}
-    return Geometry(configuration.variant, size, pages, swa_pages, window, **flags)
+    flags = {feature.value: True for feature in features if feature is not Feature.HOST}
+    host_pages = host_swa_pages = 0
+    if Feature.HOST in features:
+        host_pages = choices.one_of((2 * pages, pages + 1, 4 * pages))
+        host_swa_pages = -(-host_pages * swa_pages // pages)
+    return Geometry(
+        configuration.variant, size, pages, swa_pages, window, host_pages, host_swa_pages, **flags
+    )

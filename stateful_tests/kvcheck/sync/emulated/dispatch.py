@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from packaging.version import Version
 from torch import Tensor
 
+from kvcheck.sync.emulated import streams
 from kvcheck.sync.emulated.memory import DEVICE, is_pinned, on_device, put
 from kvcheck.sync.observer import Args, DispatchHook, Function, Kwargs, Observer, torch_c
 from kvcheck.sync.operators import Operator, describe, run_parts, tensors_in
@@ -18,10 +20,17 @@ _push_mode = torch_c._push_on_torch_dispatch_stack
 class EmulatedDispatch(DispatchHook):
     def __init__(self, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.record = observer.record
+        self._record = observer.record
         self.count_launch = observer.count_launch
         self._is_muted = False
         self._temporaries_on_device = False
+
+    def record(
+        self, operation: str, *, unknown: bool = False, until: Version | None = None
+    ) -> None:
+        """A wait for the current stream."""
+        self._record(operation, unknown=unknown, until=until)
+        streams.complete(streams.current_stream().unfinished())
 
     def run_plain(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """A faster `run_unseen` that would break tensor subclasses."""

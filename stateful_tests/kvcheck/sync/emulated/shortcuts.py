@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvcheck.sync.emulated import pinned
 from kvcheck.sync.emulated.assignment import without_old_waits
 from kvcheck.sync.emulated.dispatch import EmulatedDispatch
 from kvcheck.sync.emulated.general import Handler, handling, run_general
-from kvcheck.sync.emulated.memory import DEVICE, on_device, put
+from kvcheck.sync.emulated.memory import DEVICE, is_pinned, on_device, put
 from kvcheck.sync.observer import Args, Function, Kwargs
 
 _CONSTANTS = frozenset({int, float, bool, str, NoneType, torch.dtype, torch.memory_format})
@@ -76,6 +77,12 @@ def _where(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -
 def _copy(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) -> Any:
     # A number as the source becomes a host tensor, whose upload waits.
     from_tensor = len(args) > 1 and type(args[1]) is Tensor
+    if from_tensor and (kwargs.get("non_blocking") or any(args[2:3])):
+        if is_pinned(args[0]) and on_device(args[1]):
+            with pinned.download(hook, args[0]):
+                return run_general(hook, func, args, kwargs)
+        if on_device(args[0]) and is_pinned(args[1]):
+            pinned.upload(hook, args[1])
     return (_binary if from_tensor else run_general)(hook, func, args, kwargs)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcheck.sync.emulated import pinned
 from kvcheck.sync.emulated.dispatch import EmulatedDispatch
 from kvcheck.sync.emulated.general import Handler, run_general
 from kvcheck.sync.emulated.memory import (
@@ -58,6 +59,10 @@ def _move(
         from_device or is_pinned(tensor) or is_small_upload(tensor, result)
     )
     account_for_copy(hook, operation, result, waits=not is_asynchronous)
+    if is_asynchronous and from_device:
+        pinned.download_to_new(hook, result)
+    elif is_asynchronous and is_pinned(tensor):
+        pinned.upload(hook, tensor)
     return put(result, DEVICE if to_device else PINNED if is_asynchronous else HOST)
 
 

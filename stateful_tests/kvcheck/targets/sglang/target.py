@@ -26,8 +26,8 @@ from kvoracle import Feature, Variant
 
 _PAGED_ONLY = frozenset({"alloc_extend", "alloc_decode", "alloc_extend_swa_tail"})
 _INTERPRETER_COSTS = {"allocator": 20.0, "cache": 6.0, "scheduler": 6.0}
-# They have faults with many symptoms, which would end most of the sequences that drew them.
-_ONLY_WHEN_NAMED = Feature.MAMBA, Feature.SPECULATION, Feature.STREAMING
+# The others are slow, and have faults that end many of the sequences that draw them.
+_USUAL_FEATURES = Feature.OVERLAP, Feature.PRIORITY
 _UNSERVED_COST = 4.0  # So that most steps go to the cache that servers use.
 _UNCACHED_COST = 1.5  # Likewise, for a scheduler with the radix cache off.
 
@@ -122,10 +122,7 @@ class SGLang(Target):
 
     def features(self, configuration: Configuration) -> tuple[Feature, ...]:
         if configuration.layer == "scheduler":
-            features = Feature.OVERLAP, Feature.PRIORITY, Feature.STREAMING, Feature.SPECULATION
-            return (
-                (*features, Feature.MAMBA) if configuration.variant is Variant.SINGLE else features
-            )
+            return self._schedulers.features(configuration, self.device)
         if configuration.layer != "cache":
             return ()
         options = dict(configuration.options)
@@ -133,8 +130,10 @@ class SGLang(Target):
             return Feature.HOST, Feature.BIGRAM
         return () if options["cache"] == catalog.CHUNK else (Feature.BIGRAM,)
 
-    def drawn_features(self, configuration: Configuration) -> tuple[Feature, ...]:
-        return tuple(f for f in self.features(configuration) if f not in _ONLY_WHEN_NAMED)
+    def rare_features(self, configuration: Configuration) -> tuple[Feature, ...]:
+        if configuration.layer != "scheduler":
+            return ()
+        return tuple(f for f in self.features(configuration) if f not in _USUAL_FEATURES)
 
     def step_cost(self, configuration: Configuration) -> float:
         options = dict(configuration.options)

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from kvcheck.sync.emulated.streams import Event, Stream, Transfer
+from kvcheck.sync.emulated.streams import Event, Stream, complete
 from kvcheck.targets.sglang.cache import trees
-from kvcheck.targets.sglang.cache.host_pools import host_slots
+from kvcheck.targets.sglang.host_pools import FULL, SWA, Transfer, host_slots
 from kvoracle.cache.snapshot import Copy
 
 
@@ -19,8 +19,8 @@ class _Flight(NamedTuple):
 class Copies:
     """A copy is in flight until SGLang has acknowledged it and its data has really arrived."""
 
-    def __init__(self, tree: Any, compute: Stream) -> None:
-        self._tree = tree
+    def __init__(self, tree: Any, compute: Stream, log: list[Transfer]) -> None:
+        self._tree, self._log = tree, log
         self._controller = tree.cache_controller
         self._compute = compute
         self._flights: dict[Hashable, _Flight] = {}  # By SGLang's own record of each.
@@ -31,12 +31,11 @@ class Copies:
         """Lets that copy finish, with all earlier work that it waits for."""
         for key, flight in self._flights.items():
             if self._names[key] == name and flight.finish:
-                flight.finish.complete()
+                complete(flight.finish.behind)
 
     def read(self) -> tuple[dict[str, Copy], list[Copy]]:
         """Those in flight, and those that began and ended since the last reading."""
-        log = self._controller.mem_pool_host.anchor_entry.host_pool.transfers
-        fresh, log[:] = list(log), []
+        fresh, self._log[:] = list(self._log), []
         listed = dict(self._listed(fresh))
         awaited = [_copy_of([transfer]) for transfer in fresh if self._has_arrived([transfer])]
         known = self._flights | {t: _Flight(_copy_of([t]), [t]) for t in fresh} | listed
@@ -73,13 +72,13 @@ class Copies:
             yield node, _Flight(self._of_nodes(_copy_of([]), [node]))
         for operation in controller.write_queue:
             parts = operation, *(operation.pool_transfers or ())
-            planned = [self._planned(part, is_swa=part is not operation) for part in parts]
+            planned = [self._planned(part, FULL if part is operation else SWA) for part in parts]
             yield operation, _Flight(self._of_nodes(_copy_of(planned), operation.node_ids))
 
-    def _planned(self, part: Any, is_swa: bool) -> Transfer:
+    def _planned(self, part: Any, pool: str) -> Transfer:
         on_host = host_slots(part.host_indices, self._tree.page_size)
         slots = on_host.tolist(), part.device_indices.tolist()
-        return Transfer(True, is_swa, *slots, may_be_awaited=False)
+        return Transfer(True, pool, *slots, may_be_awaited=False)
 
     def _of_nodes(self, copy: Copy, node_ids: Iterable[int]) -> Copy:
         nodes = map(self._tree.tree_core.node_by_id, node_ids)
@@ -94,8 +93,8 @@ def _copy_of(transfers: Sequence[Transfer]) -> Copy:
     host: tuple[list[int], list[int]] = [], []
     device: tuple[list[int], list[int]] = [], []
     for transfer in transfers:
-        host[transfer.is_swa].extend(transfer.host_slots)
-        device[transfer.is_swa].extend(transfer.device_slots)
+        host[transfer.pool == SWA].extend(transfer.host_slots)
+        device[transfer.pool == SWA].extend(transfer.device_slots)
     if all(transfer.to_host for transfer in transfers):
         return Copy(True, (), device, host)
     return Copy(False, (), host, device)

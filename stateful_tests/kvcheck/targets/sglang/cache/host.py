@@ -11,8 +11,8 @@ from kvcheck.targets.sglang.blame import blamed
 from kvcheck.targets.sglang.cache import trees
 from kvcheck.targets.sglang.cache.copies import Copies
 from kvcheck.targets.sglang.cache.engine import SGLangCache
-from kvcheck.targets.sglang.cache.host_pools import free_host_pages
 from kvcheck.targets.sglang.cache.server_setup import ServerSetup
+from kvcheck.targets.sglang.host_pools import free_host_pages
 from kvoracle import AllocatorSnapshot, Geometry
 from kvoracle.cache.snapshot import CachedPage, CopyPolicy
 
@@ -39,7 +39,7 @@ class SGLangHostCache(SGLangCache):
         super().__init__(server, geometry, tree)
         self._controller = controller = tree.cache_controller
         self._host_pools = [entry.host_pool for entry in controller.mem_pool_host.entries]
-        self._copies = Copies(tree, streams.current_stream())
+        self._copies = Copies(tree, streams.current_stream(), server.transfers)
         forward = streams.Stream()
         for fence in vars(controller).keys() & {"load_fence_stream", "write_fence_stream"}:
             setattr(controller, fence, forward)

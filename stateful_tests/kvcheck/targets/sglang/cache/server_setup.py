@@ -3,20 +3,23 @@
 import copy
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from kvcheck.errors import CheckError
 from kvcheck.sync import SyncWatch
+from kvcheck.sync.emulated import streams
 from kvcheck.sync.observer import suspended
 from kvcheck.sync.versions import INSTALLED
 from kvcheck.targets.loading.placeholders import Stub
 from kvcheck.targets.loading.release import Release
+from kvcheck.targets.sglang import host_pools
 from kvcheck.targets.sglang.allocators import OWN, Allocators
 from kvcheck.targets.sglang.cache import catalog, native
 from kvcheck.targets.sglang.cache.api import Api, if_taken, parameter
-from kvcheck.targets.sglang.cache.host_pools import HostPools
 from kvcheck.targets.sglang.kernels import STAND_IN
 from kvcheck.targets.sglang.tenancy import take_over
 from kvoracle import Geometry, Variant
@@ -49,6 +52,7 @@ class ServerSetup:
         self._device = device
         self._settings = take_over()
         self._server_args: Any = None
+        self.transfers: list[host_pools.Transfer] = []  # That the latest cache has launched.
         with suspended():
             self.api = api = Api(release)
             self._publish()
@@ -63,11 +67,6 @@ class ServerSetup:
             if device == "cpu" and release.has_module(_RUST_EXTENSION):
                 with suppress(Exception):  # Where it cannot load, SGLang will find that too.
                     native.emulate_device(release.module(_RUST_EXTENSION).bindings)
-
-    @cached_property
-    def _host_pools(self) -> HostPools:
-        with suspended():
-            return HostPools(self._release, self.api)
 
     @cached_property
     def why_no_rust(self) -> str | None:
@@ -113,7 +112,7 @@ class ServerSetup:
             self.override(
                 "memory", enable_hierarchical_cache=True, hicache_write_policy=write_policy
             )
-            kv_pool = self._host_pools.device_pool(geometry, self._allocators.placement)
+            kv_pool = self._device_pool(geometry)
         allocator = self._allocators.build(
             geometry.variant,
             size=geometry.pages * size,
@@ -146,8 +145,8 @@ class ServerSetup:
         if cache == catalog.RADIX:
             module, name = catalog.RADIX_CLASSES[geometry.variant]
             return self.api.find(name, module)(params)
-        host_pools = self._host_pools.supplied(geometry) if geometry.host_pages else nullcontext()
-        with self._choosing(cache, core), host_pools:
+        host = self._host_tier(geometry, write_policy) if geometry.host_pages else nullcontext()
+        with self._choosing(cache, core), host:
             tree = self._factory(self._context_for(geometry, params))
         if cache == catalog.UNIFIED and not isinstance(tree, self._unified):
             raise CheckError(f"SGLang built {type(tree).__name__}, not UnifiedRadixCache")
@@ -163,6 +162,29 @@ class ServerSetup:
         """Change server arguments of that group, until the next `build`."""
         bag = getattr(self.api.context, f"get_{group}")()
         self._settings.enter_context(bag.override(**arguments))
+
+    def _device_pool(self, geometry: Geometry) -> Any:
+        """With one layer of each kind, so that each copy is one launch for each pool."""
+        size, find = geometry.page_size, self.api.find
+        shape = {"size": geometry.pages * size, "page_size": size, "dtype": torch.float16}
+        shape |= {"device": self._allocators.placement, "head_num": 1, "head_dim": 1}
+        if not geometry.hybrid:
+            pool = find("MHATokenToKVPool", "srt.mem_cache.memory_pool")
+            return pool(**shape, layer_num=1, enable_memory_saver=False)
+        layers = {"full_attention_layer_ids": [0], "swa_attention_layer_ids": [1]}
+        pool = find("SWAKVPool", "srt.mem_cache.swa_memory_pool")
+        return pool(**shape, **layers, size_swa=geometry.swa_pages * size)
+
+    def _host_tier(self, geometry: Geometry, write_policy: str) -> AbstractContextManager[object]:
+        self.transfers = log = []
+
+        def launch(to_host: bool, pool: str, host: list[int], device: list[int]) -> None:
+            awaited = to_host and write_policy == catalog.WRITE_BACK
+            log.append(host_pools.Transfer(to_host, pool, host, device, awaited))
+            streams.current_stream().launch(log[-1])
+
+        pages = {host_pools.FULL: geometry.host_pages, host_pools.SWA: geometry.host_swa_pages}
+        return host_pools.supplied(self._release, pages, launch)
 
     def _publish(self) -> None:
         """Only at first, and after a scheduler has had the process."""

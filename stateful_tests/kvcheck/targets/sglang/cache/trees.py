@@ -12,7 +12,7 @@ from kvcheck.errors import CheckError
 from kvcheck.layers.allocator.engine import on_host
 from kvcheck.layers.cache.reading import pages_of_node
 from kvcheck.targets.sglang.cache.api import spelling
-from kvcheck.targets.sglang.cache.host_pools import host_slots
+from kvcheck.targets.sglang.host_pools import host_slots
 from kvoracle import Geometry, Variant
 from kvoracle.cache.snapshot import CachedPage
 
@@ -55,14 +55,14 @@ def python_pages(tree: Any, geometry: Geometry, along: bytes | None = None) -> l
         "lock_ref": of_one_pool,
     }
     read = readers[spelling(tree.root_node, *readers)]
-    return [page for node, prefix in _nodes(tree, along) for page in read(node, prefix)]
+    return [page for node, prefix in nodes(tree, along) for page in read(node, prefix)]
 
 
 def host_pages(tree: Any, geometry: Geometry) -> list[CachedPage]:
     """Of a unified tree with the Python core."""
     size, pages = geometry.page_size, list[CachedPage]()
     above_a_lock: set[Any] = set()
-    for node, prefix in reversed(list(_nodes(tree))):
+    for node, prefix in reversed(list(nodes(tree))):
         full, swa = (node.component_data[tree.tree_components[side]] for side in (0, -1))
         is_above = node in above_a_lock
         if is_above or full.host_lock_ref or swa.host_lock_ref:
@@ -92,7 +92,7 @@ def prefix_of(node: Any) -> bytes:
     return above + _tokens_of(node.key, is_first=not above)
 
 
-def _nodes(tree: Any, along: bytes | None = None) -> Iterator[tuple[Any, bytes]]:
+def nodes(tree: Any, along: bytes | None = None) -> Iterator[tuple[Any, bytes]]:
     """Each with its prefix, and before its children. With `along`, those that begin on it."""
     stack = [(child, b"") for child in tree.root_node.children.values()]
     while stack:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcheck.sync import kernel_launch, unheard
+from kvcheck.sync import kernel_launch
 from kvcheck.targets.sglang.scheduler.modules import Modules, nothing
-from kvcheck.targets.sglang.scheduler.results import verification_result
+from kvcheck.targets.sglang.scheduler.results import on_device, verification_result
 
 Verify = Callable[[Any], list[list[int]]]  # For each row, its accepted drafts and one more token.
 
@@ -21,8 +21,7 @@ def build_drafter(modules: Modules, target_worker: Any, verify: Verify) -> Any:
             result.new_seq_lens, last = batch.seq_lens, result.next_token_ids
         else:
             result = verification_result(modules, batch, tokens := verify(batch))
-            with unheard():
-                last = torch.tensor([own[-1] for own in tokens], device="cuda")
+            last = on_device([own[-1] for own in tokens], torch.int64)
         result.next_draft_input = _draft_input(modules, last)
         if on_publish is not None:
             on_publish(result.new_seq_lens)

@@ -7,17 +7,18 @@ from functools import cached_property
 from typing import Any
 
 from kvcheck.errors import CheckError, StartUpRefused
-from kvcheck.model.configuration import DrawnSetting, Setup
+from kvcheck.model.configuration import Configuration, DrawnSetting, Setup
 from kvcheck.sync.observer import suspended
 from kvcheck.targets.loading.release import Release
 from kvcheck.targets.sglang import kernels
 from kvcheck.targets.sglang.blame import blamed
+from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.cache.server_setup import core_of
 from kvcheck.targets.sglang.scheduler import settings
 from kvcheck.targets.sglang.scheduler.engine import SGLangScheduler
 from kvcheck.targets.sglang.scheduler.modules import Modules
 from kvcheck.targets.sglang.tenancy import take_over
-from kvoracle import Variant
+from kvoracle import Feature, Variant
 
 PAGE_SIZES = (1, 2, 4, 16, 64)
 FAKED = (
@@ -54,6 +55,14 @@ class SchedulerLayer:
             return "kvcheck drives SGLang's scheduler with full and hybrid models"
         return self.why_too_old()
 
+    def features(self, configuration: Configuration, device: str) -> tuple[Feature, ...]:
+        features = [Feature.OVERLAP, Feature.PRIORITY, Feature.STREAMING, Feature.SPECULATION]
+        features += [Feature.MAMBA] if configuration.variant is Variant.SINGLE else []
+        if device == "cpu":  # These need streams on which work runs late.
+            has_tree = dict(configuration.options)["cache"] == catalog.UNIFIED
+            features += [Feature.HOST, Feature.TRANSFER] if has_tree else [Feature.TRANSFER]
+        return tuple(features)
+
     def drawn_settings(self, variant: Variant, page_size: int) -> tuple[DrawnSetting, ...]:
         drawn = settings.drawn(page_size, has_window=variant is not Variant.SINGLE)
         return tuple(
@@ -70,6 +79,9 @@ class SchedulerLayer:
         try:
             if name in settings.VARIABLES:
                 settings.variable(self.modules.envs, name).parse(text)
+            elif name == settings.STORAGE:
+                if text not in ("true", "false"):
+                    raise ValueError("it is true or false")
             elif name in settings.OF_THE_MODEL:
                 if not text.isdecimal() or int(text) < 2:
                     raise ValueError("it is a whole number above 1")
@@ -101,7 +113,7 @@ class SchedulerLayer:
     def _has(self, name: str) -> bool:
         if name in settings.VARIABLES:
             return settings.variable(self.modules.envs, name) is not None
-        return name in self.modules.flags or name in settings.OF_THE_MODEL
+        return name in self.modules.flags or name in (*settings.OF_THE_MODEL, settings.STORAGE)
 
     def _choices(self, name: str) -> tuple[str, ...]:
         return tuple(self.modules.flags[name].choices or ())

@@ -1,5 +1,6 @@
 """What the tokenizer sends to SGLang's scheduler, and what comes back."""
 
+import re
 from array import array
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
@@ -15,6 +16,7 @@ from kvoracle.scheduler.observed import Ending, Output
 from kvoracle.tokens import spell
 
 _END_OF_NAME = "/"  # An abort goes by prefix, so that of `a` would end `a1` too.
+_FAILURE = re.compile("(transfer|handshake) failed")
 _ENDINGS = {"length": Ending.LENGTH, "stop": Ending.STOP}
 
 
@@ -26,7 +28,7 @@ def name_of(rid: str) -> str:
     return rid.removesuffix(_END_OF_NAME)
 
 
-def generate(modules: Modules, request: Request, geometry: Geometry) -> Any:
+def generate(modules: Modules, request: Request, geometry: Geometry, **more: object) -> Any:
     options = request.options
     sampling = modules.load("sampling.sampling_params").SamplingParams(
         max_new_tokens=options.new,
@@ -51,6 +53,7 @@ def generate(modules: Modules, request: Request, geometry: Geometry) -> Any:
         top_logprobs_num=int(options.extra is Extra.LOGPROBS),
         **dict.fromkeys(("input_text", "input_embeds", "mm_inputs")),
         **dict.fromkeys(("token_type_ids", "token_ids_logprob")),
+        **more,
     )
 
 
@@ -87,4 +90,6 @@ def _ending(reason: Mapping[str, Any]) -> Ending:
         return _ENDINGS[reason["type"]]
     if (status := reason.get("status_code")) is None:
         return Ending.ABORTED
+    if status == HTTPStatus.INTERNAL_SERVER_ERROR and _FAILURE.search(reason["message"]):
+        return Ending.FAILED
     return Ending.SHED if status == HTTPStatus.SERVICE_UNAVAILABLE else Ending.NO_ROOM

@@ -127,11 +127,11 @@ class Modules:
     def _replace_what_needs_a_model(self) -> None:
         for name in filter(self.has, _LOADED_EARLY):
             self.load(name)
-        _replace("get_config", lambda *args, **kwargs: self.model)
-        _replace("get_generation_config", nothing)
-        _replace("get_hf_text_config", lambda config: config)
-        _replace("get_context_length", lambda config: config.max_position_embeddings)
-        _replace("sdsa_index_head_dim", nothing, is_in_all_releases=False)
+        replace_function("get_config", lambda *args, **kwargs: self.model)
+        replace_function("get_generation_config", nothing)
+        replace_function("get_hf_text_config", lambda config: config)
+        replace_function("get_context_length", lambda config: config.max_position_embeddings)
+        replace_function("sdsa_index_head_dim", nothing, is_in_all_releases=False)
         self.load("configs.model_config").ModelConfig._verify_quantization = nothing
         # Other models' config classes, which come from transformers, serve `isinstance`.
         architectures = vars(self.load("configs.hybrid_arch"))
@@ -140,14 +140,21 @@ class Modules:
                 architectures[name] = type(name, (HuggingFaceConfig,), {})
 
     def _replace_what_needs_a_machine(self) -> None:
-        _replace("get_device_memory_capacity", lambda *args, **kwargs: _DEVICE_MEMORY_MB)
-        _replace("get_available_gpu_memory", lambda *args, **kwargs: 0.0)
-        _replace("create_scheduler_watchdog", nothing)
+        replace_function("get_device_memory_capacity", lambda *args, **kwargs: _DEVICE_MEMORY_MB)
+        replace_function("get_available_gpu_memory", lambda *args, **kwargs: 0.0)
+        replace_function("create_scheduler_watchdog", nothing)
+        # Asked of CUDA, which the emulated device is not, these would switch its barriers off.
+        self.load("managers.utils").is_cuda = lambda: True
+        self.envs.SGLANG_ENABLE_WAR_BARRIER.set(
+            "is_war_barrier_enabled" not in vars(self.scheduler)
+        )
         if bootstrap := vars(self.scheduler).get("bootstrap"):
             bootstrap.init_parallel_runtime = bootstrap.init_layer_runtime = nothing
 
 
-def _replace(name: str, function: Callable[..., Any], is_in_all_releases: bool = True) -> None:
+def replace_function(
+    name: str, function: Callable[..., Any], is_in_all_releases: bool = True
+) -> None:
     """In every loaded module that defines it or has imported it."""
     spaces = [vars(module) for key, module in sys.modules.items() if key.startswith("sglang.")]
     having = [space for space in spaces if name in space]

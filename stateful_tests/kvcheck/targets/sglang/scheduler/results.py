@@ -13,9 +13,13 @@ from kvcheck.targets.sglang.scheduler.modules import Modules
 _READS = ("tolist", "cpu", "to")
 
 
+def on_device(values: list[int], dtype: torch.dtype) -> torch.Tensor:
+    """With no wait, which would end the work that is under way."""
+    return torch.tensor(values, dtype=dtype, pin_memory=True).to("cuda", non_blocking=True)
+
+
 def step_result(modules: Modules, batch: Any, tokens: list[int], overlap: bool) -> Any:
-    with unheard():
-        sampled = torch.tensor(tokens, dtype=torch.int64, device="cuda")
+    sampled = on_device(tokens, torch.int64)
     # Under overlap the loop must wait for the copy to the host, and not for the device.
     if not overlap:
         _allow_reads(sampled)
@@ -37,9 +41,7 @@ def verification_result(modules: Modules, batch: Any, tokens: list[list[int]]) -
     """`tokens` has each row's accepted drafts, and one more. The rest of its stride is junk."""
     stride = modules.context.get_spec().speculative_num_draft_tokens
     padded = [token for own in tokens for token in (*own, *[0] * (stride - len(own)))]
-    with unheard():
-        sampled = torch.tensor(padded, dtype=torch.int32, device="cuda")
-        counts = torch.tensor(list(map(len, tokens)), dtype=torch.int32, device="cuda")
+    sampled, counts = on_device(padded, torch.int32), on_device([*map(len, tokens)], torch.int32)
     lengths = batch.seq_lens + counts
     if modules.context.get_schedule().disable_overlap_schedule:
         _allow_reads(sampled, counts, lengths)

@@ -9,6 +9,8 @@ from kvoracle import Feature
 
 _ON = ("true",)
 _PREFIX = "SGLANG_"
+STORAGE = "hicache_storage"  # Ours: the host tier has kvcheck's storage backend behind it.
+OFFLOAD = "disaggregation_decode_enable_offload_kvcache"
 
 # In lower case and without the prefix, each with the names that it has had.
 VARIABLES = {
@@ -33,6 +35,7 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
     chunks |= dict.fromkeys((page_size, 2 * page_size, 4 * page_size))
     sizes = tuple(map(str, chunks))
     priority, overlap = Feature.PRIORITY, Feature.OVERLAP
+    host, transfer = Feature.HOST, Feature.TRANSFER
     settings = [
         DrawnSetting(
             "chunked_prefill_size",
@@ -62,6 +65,13 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
         DrawnSetting("schedule_low_priority_values_first", _ON, 6, feature=priority),
         DrawnSetting("priority_scheduling_preemption_threshold", ("0",), 3, feature=priority),
         DrawnSetting("speculative_num_steps", ("2", "3", "4"), 4, 3, Feature.SPECULATION),
+        DrawnSetting("hicache_write_policy", (), 3, 2, host),
+        DrawnSetting(STORAGE, _ON, 2, feature=host),
+        DrawnSetting("hicache_storage_prefetch_policy", (), 3, 2, host),
+        DrawnSetting("num_reserved_decode_tokens", ("0", "1", "8"), 4, 3, transfer),
+        DrawnSetting("disaggregation_decode_extra_slots", ("2", "0"), 4, feature=transfer),
+        DrawnSetting("disaggregation_decode_polling_interval", ("2",), 8, feature=transfer),
+        DrawnSetting("disaggregation_decode_radix_cache_prompt_only", _ON, 8, feature=transfer),
     ]
     if not has_window:  # A request seldom lives to see SGLang's own chunk and interval.
         mamba, interval = Feature.MAMBA, -(-8 // page_size) * page_size
@@ -70,6 +80,7 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
             DrawnSetting("mamba_track_interval", (str(interval), str(2 * interval)), 8, 7, mamba),
             DrawnSetting("max_mamba_cache_size", ("12", "6", "8", "10", "16", "20"), 4, 3, mamba),
             DrawnSetting("mamba_radix_cache_strategy", (), 2, feature=mamba),
+            DrawnSetting(OFFLOAD, _ON, 3, feature=transfer),
             DrawnSetting("hybrid_cache_checkpoints_level", ("3",), 2, feature=mamba),
         ]
     if has_window:  # The default interval, 128 tokens, is seldom reached in pools this small.
@@ -82,7 +93,7 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
 
 NAMES = tuple(dict.fromkeys(each.name for window in (True, False) for each in drawn(1, window)))
 OF_THE_MODEL = ("mamba_chunk_size",)  # It is in its config.json, and is no argument.
-ARGUMENTS = tuple(name for name in NAMES if name not in (*VARIABLES, *OF_THE_MODEL))
+ARGUMENTS = tuple(name for name in NAMES if name not in (*VARIABLES, *OF_THE_MODEL, STORAGE))
 
 
 def variable(envs: Any, name: str) -> Any:

@@ -16,7 +16,7 @@ from kvcheck.targets.sglang.blame import blamed
 from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.cache.server_setup import core_of
 from kvcheck.targets.sglang.kernels import STAND_IN
-from kvcheck.targets.sglang.scheduler import settings
+from kvcheck.targets.sglang.scheduler import sender, settings, storage
 from kvcheck.targets.sglang.scheduler.drafter import Verify, build_drafter
 from kvcheck.targets.sglang.scheduler.modules import Modules, nothing
 from kvcheck.targets.sglang.scheduler.worker import build_worker, group_of_one
@@ -24,6 +24,7 @@ from kvoracle import Geometry
 
 _MAMBA_CHUNK = 64  # As in the real kernels.
 _STATES_PER_ROW = 5  # The most that a request takes.
+_RESERVED = 2  # Tokens for each request of a decode server. Its default would fill the pool.
 _GROUPS = ("tp_group", "pp_group", "attn_tp_group", "attn_cp_group", "world_group")
 _GROUP_GLOBALS = ("_TP", "_PP", "_ATTN_TP", "_ATTN_CP", "_WORLD", "_MOE_EP", "_MOE_TP", "_MOE_DP")
 
@@ -47,6 +48,12 @@ def start_up(
     _set_variables(modules, options, undo)
     if options.get("allocator") == KVPOOL:
         undo.enter_context(patch.object(modules.pools, "SWATokenToKVPoolAllocator", drop_in()))
+    if geometry.host_pages or geometry.transfer:
+        undo.enter_context(patch("torch.distributed.get_world_size", lambda group=None: 1))
+    if geometry.transfer:
+        sender.install(modules)
+        timeout = modules.envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT
+        undo.enter_context(timeout.override(sender.RELEASE_TIMEOUT))
     try:
         scheduler = _start(modules, geometry, options, hooks)
     except CheckError:
@@ -115,6 +122,14 @@ def _arguments(modules: Modules, geometry: Geometry, options: Mapping[str, str])
     }
     if geometry.mamba:
         arguments["max_mamba_cache_size"] = _STATES_PER_ROW * geometry.row_count
+    if geometry.host_pages:
+        arguments["enable_hierarchical_cache"] = True
+    if geometry.transfer:
+        arguments |= {"disaggregation_mode": "decode", "num_reserved_decode_tokens": _RESERVED}
+        arguments["disaggregation_decode_enable_radix_cache"] = options["cache"] != catalog.CHUNK
+    has_storage = geometry.host_pages and options.get(settings.STORAGE) == "true"
+    if has_storage or (geometry.transfer and options.get(settings.OFFLOAD) == "true"):
+        arguments |= storage.arguments(modules)
     if geometry.streaming:
         arguments["enable_streaming_session"] = True
     for name, text in settings.arguments_in(options).items():

@@ -60,6 +60,7 @@ class Runner(Stub):
             forward_stream=torch.cuda.Stream(),  # type: ignore[no-untyped-call]
             spec_algorithm=algorithms.from_string("EAGLE" if geometry.speculation else None),
             prefill_aware_swa=False,
+            kv_cache_dtype_str="auto",
             **dict.fromkeys(("memory_pool_config", "req_to_token_pool", "attn_backend")),
             **dict.fromkeys(("token_to_kv_pool_allocator", "canary_manager")),
             **dict.fromkeys(("shared_read_done_event", "hisparse_coordinator")),

@@ -1,0 +1,119 @@
+"""Copies from and to pinned memory that do not block, as `Work` that runs late.
+
+Only inside `late`: elsewhere they are done at once, so that watched code gets right results.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvcheck.sync.emulated import streams
+from kvcheck.sync.emulated.dispatch import EmulatedDispatch
+from kvcheck.sync.records import Sync, sync_at_caller
+
+_MOST_PENDING = 16  # A real device is not behind for ever either.
+
+
+class _Copy(streams.Work):
+    is_brief = True
+
+    def __init__(self, host: NDArray[Any]) -> None:
+        self.host, self.values = host, host.copy()
+
+
+class _Upload(_Copy):
+    def __init__(self, host: NDArray[Any]) -> None:
+        super().__init__(host)
+        self.launch = sync_at_caller("upload")
+
+    def check_source(self) -> None:
+        if self.host.tobytes() != self.values.tobytes():
+            self.values = self.host.copy()
+            _rewritten.append(self.launch)
+
+    on_done = check_source
+
+
+class _Download(_Copy):
+    hidden: NDArray[Any]  # What the host has until it is done.
+
+    def on_done(self) -> None:
+        if _is_late:  # Between calls it shows already.
+            self.host[...] = self.values
+
+
+_pending: deque[_Copy] = deque()
+_rewritten: list[Sync] = []
+_is_late = False
+
+
+@contextmanager
+def late() -> Iterator[list[Sync]]:
+    """For one call of a target. Afterwards the list has each upload whose source was rewritten.
+
+    Outside it every download shows, since the checker reads the target only after the device.
+    """
+    global _is_late
+    _rewritten.clear()
+    for copy in reversed(_pending):
+        if isinstance(copy, _Download) and not copy.done:
+            copy.host[...] = copy.hidden
+    _is_late = True
+    try:
+        yield _rewritten
+    finally:
+        _is_late = False
+        for copy in (copy for copy in _pending if not copy.done):
+            if isinstance(copy, _Upload):
+                copy.check_source()
+            elif isinstance(copy, _Download):
+                copy.hidden = copy.host.copy()
+                copy.host[...] = copy.values
+
+
+def restart() -> None:
+    _pending.clear()
+
+
+def upload(hook: EmulatedDispatch, source: Tensor) -> None:
+    if (host := _memory_of(hook, source)) is not None:
+        _launch(_Upload(host))
+
+
+@contextmanager
+def download(hook: EmulatedDispatch, target: Tensor) -> Iterator[None]:
+    """Around the writing of `target`, which is then undone until the copy is done."""
+    host = _memory_of(hook, target)
+    before = None if host is None else host.copy()
+    yield
+    if host is not None:
+        copy = _Download(host)
+        host[...] = before
+        _launch(copy)
+
+
+def download_to_new(hook: EmulatedDispatch, target: Tensor) -> None:
+    if (host := _memory_of(hook, target)) is not None:
+        copy = _Download(host)
+        host[...] = np.ones((), host.dtype) * 77  # New memory may hold anything.
+        _launch(copy)
+
+
+def _memory_of(hook: EmulatedDispatch, tensor: Tensor) -> NDArray[Any] | None:
+    if _is_late:
+        with suppress(TypeError, RuntimeError):  # numpy lacks some types, and gradients.
+            memory: NDArray[Any] = hook.run_unseen(Tensor.numpy, (tensor,), {})
+            return memory
+    return None
+
+
+def _launch(copy: _Copy) -> None:
+    streams.current_stream().launch(copy)
+    _pending.append(copy)
+    while len(_pending) > _MOST_PENDING or _pending[0].done:
+        streams.complete([_pending.popleft()])
