@@ -22,6 +22,7 @@ class Work:
     """First it runs, as far as later work on the device can tell. Then the host may see it done."""
 
     is_brief = False  # It is done by the time that anyone asks.
+    may_be_awaited = False  # Blocking on it is a policy that the user chose, and no finding.
     number = 0  # In the order of launching.
     after: "frozenset[Work]" = frozenset()  # All that was unfinished, and is ordered before it.
     has_run = done = False
@@ -70,6 +71,16 @@ class Event:
 
     def synchronize(self) -> None:
         record_if_watched("Event.synchronize")
+        complete(self.behind)
+
+
+class PolledEvent(Event):
+    """For code that asks before it waits. A wait counts only if a long copy is unfinished."""
+
+    def synchronize(self) -> None:
+        unfinished = [work for work in self.behind if not (work.done or work.is_brief)]
+        if unfinished and not any(work.may_be_awaited for work in unfinished):
+            record_if_watched("Event.synchronize")
         complete(self.behind)
 
 

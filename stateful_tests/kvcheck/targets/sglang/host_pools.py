@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvcheck.layers.allocator.engine import on_host
 from kvcheck.sync.emulated import streams
-from kvcheck.sync.observer import record_if_watched, suspended
+from kvcheck.sync.observer import suspended
 from kvcheck.targets.loading.placeholders import Omitted
 from kvcheck.targets.loading.release import Release
 
@@ -35,20 +35,11 @@ class Transfer(streams.Work):
     pool: str
     host_slots: list[int]
     device_slots: list[int]
-    may_be_awaited: bool  # Blocking on it is the policy that the user chose, and no finding.
-
-
-class _CopyEvent(streams.Event):
-    def synchronize(self) -> None:
-        """HiCache asks first, and then this is no wait."""
-        unfinished = [w for w in self.behind if isinstance(w, Transfer) and not w.done]
-        if unfinished and not any(transfer.may_be_awaited for transfer in unfinished):
-            record_if_watched("Event.synchronize")
-        streams.complete(self.behind)
+    may_be_awaited: bool
 
 
 _DEVICE_MODULE = SimpleNamespace(
-    Event=_CopyEvent,
+    Event=streams.PolledEvent,
     Stream=streams.Stream,
     stream=streams.stream,
     current_stream=streams.current_stream,

@@ -19,8 +19,12 @@ _LONGEST_DELAY = 6  # In iterations.
 
 
 class Device:
-    def __init__(self, outside: Callable[[], Outside], writes_back: bool) -> None:
-        self.outside, self._writes_back = outside, writes_back
+    def __init__(
+        self, outside: Callable[[], Outside], writes_back: bool, is_decode_server: bool
+    ) -> None:
+        """With either of those, SGLang blocks on some copies by design."""
+        self.outside = outside
+        self._writes_back, self._is_decode_server = writes_back, is_decode_server
         self.pools: dict[str, Pool] = {}  # By label.
         self._host: dict[str, Contents] = {}  # Likewise, with a row for each host slot.
         self._pending = deque[tuple[int, streams.Work]]()  # Each with when it is due.
@@ -63,7 +67,8 @@ class Device:
         self._launch(_Step(rows, attention))
 
     def launch_copy(self, to_host: bool, label: str, host: list[int], device: list[int]) -> None:
-        copy = _Copy(to_host, label, host, self.slots(label, device), to_host and self._writes_back)
+        may_be_awaited = self._is_decode_server or (to_host and self._writes_back)
+        copy = _Copy(to_host, label, host, self.slots(label, device), may_be_awaited)
         ordered = streams.current_stream().unfinished()
         racing = [step for step in self.unfinished_steps if step not in ordered]
         copy.device = self

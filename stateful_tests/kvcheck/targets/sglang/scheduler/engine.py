@@ -58,8 +58,8 @@ class SGLangScheduler(SchedulerEngine):
         _clock.restart("sglang")
         self._loop = SteppedLoop(lambda: self.scheduler.run_event_loop())
         hooks = Hooks(self._loop.wait_for_input, self._take_output, self._forward, self._verify)
-        writes_back = geometry.transfer or options.get("hicache_write_policy") == catalog.WRITE_BACK
-        self._device = device = Device(lambda: self._outside, writes_back)
+        writes_back = options.get("hicache_write_policy") == catalog.WRITE_BACK
+        self._device = device = Device(lambda: self._outside, writes_back, geometry.transfer)
         self._storage, self._sender = Storage(device), Sender(device, _clock.monotonic)
         self._stored: Arrival | None = None  # Of a `catch_up` for the next iteration.
         has_host = geometry.host_pages or geometry.transfer

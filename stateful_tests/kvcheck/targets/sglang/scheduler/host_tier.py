@@ -95,7 +95,9 @@ class HostTier:
 
 @cache
 def _have_room(modules: Modules) -> None:
-    replace_function("available_host_memory_bytes", lambda *_, **__: 1 << 40, is_in_all_releases=False)
+    replace_function(
+        "available_host_memory_bytes", lambda *_, **__: 1 << 40, is_in_all_releases=False
+    )
 
 
 class _CpuCopies:
