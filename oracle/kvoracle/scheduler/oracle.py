@@ -133,6 +133,8 @@ class SchedulerOracle(SchedulerState):
 
     def load(self, load: Load, steps_in_flight: int) -> None:
         request = self._named_by_engine(load.request)
+        if request.stage in (Stage.MID_PROMPT, Stage.DECODING):
+            self._retract(request)
         self.iteration.loads.append(load)
         loads.start(self, request, load, steps_in_flight)
         self.loads[load.request] = request.load = load

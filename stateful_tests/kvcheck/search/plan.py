@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kvcheck.drivers.budget import Budget
 from kvcheck.drivers.driver import Driver
-from kvcheck.drivers.sequence import RandomSequence
+from kvcheck.drivers.sequence import NoSetupAccepted, RandomSequence
 from kvcheck.errors import CheckError
 from kvcheck.layers import layer_named
 from kvcheck.lockstep.choices import SeededChoices
@@ -117,10 +117,8 @@ def _describe(
 ) -> tuple[dict[Configuration, float], TargetInfo, bool, Statistics]:
     target, configurations = loaded.target, driver.configurations(loaded, selection)
     with recorder.current.recording():
-        unchecked = {
-            c: RandomSequence(loaded, c, SeededChoices(0)).lockstep.unchecked_operations()
-            for c in configurations
-        }
+        unchecked = _unchecked_operations(loaded, configurations)
+        configurations = list(unchecked)
         _check_start_up(loaded, configurations, selection)
     info = TargetInfo(
         target.engine_name, unchecked, target.adapted_layers, target.default_work, target.root
@@ -129,6 +127,21 @@ def _describe(
     recorder.current.add_to(at_start_up := Statistics())
     at_start_up.details.update(loaded.about_deployment | target.details())
     return costs, info, target.waste_fails, at_start_up
+
+
+def _unchecked_operations(
+    loaded: LoadedTarget, configurations: list[Configuration]
+) -> dict[Configuration, set[str]]:
+    """Of those that start. Features that the user has named may be refused in some of them."""
+    unchecked = {}
+    for each in configurations:
+        try:
+            sequence = RandomSequence(loaded, each, SeededChoices(0))
+            unchecked[each] = sequence.lockstep.unchecked_operations()
+        except NoSetupAccepted:
+            if not each.forces_features or (each == configurations[-1] and not unchecked):
+                raise
+    return unchecked
 
 
 def _may_run(loaded: LoadedTarget, change: Change) -> bool:

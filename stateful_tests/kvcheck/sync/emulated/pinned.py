@@ -5,10 +5,11 @@ Only inside `late`: elsewhere they are done at once, so that watched code gets r
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from kvcheck.sync.emulated import streams
 from kvcheck.sync.emulated.dispatch import EmulatedDispatch
 from kvcheck.sync.records import Sync, sync_at_caller
 
+_IN_NUMPY = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32}
 _MOST_PENDING = 16  # A real device is not behind for ever either.
 
 
@@ -105,11 +107,10 @@ def download_to_new(hook: EmulatedDispatch, target: Tensor) -> None:
 
 
 def _memory_of(hook: EmulatedDispatch, tensor: Tensor) -> NDArray[Any] | None:
-    if _is_late:
-        with suppress(TypeError, RuntimeError):  # numpy lacks some types, and gradients.
-            memory: NDArray[Any] = hook.run_unseen(Tensor.numpy, (tensor,), {})
-            return memory
-    return None
+    if not _is_late or tensor.dtype not in _IN_NUMPY or tensor.requires_grad:
+        return None
+    memory: NDArray[Any] = hook.run_unseen(Tensor.numpy, (tensor,), {})
+    return memory
 
 
 def _launch(copy: _Copy) -> None:

@@ -44,8 +44,8 @@ _DEVICE_MODULE = SimpleNamespace(
     stream=streams.stream,
     current_stream=streams.current_stream,
 )
-# Takes the direction, the pool's label, the host slots and the device slots.
-Launch = Callable[[bool, str, list[int], list[int]], None]
+# Takes the direction, the host pool, its slots and the device's.
+Launch = Callable[[bool, Any, list[int], list[int]], None]
 
 
 class _WithoutBuffers:
@@ -81,7 +81,7 @@ class _WithoutBuffers:
     def _launch(self, to_host: bool, host_indices: Tensor, device_indices: Tensor) -> None:
         with suspended():
             slots = host_slots(host_indices, self.page_size).tolist(), device_indices.tolist()
-        self._on_launch(to_host, self.label, *slots)
+        self._on_launch(to_host, self, *slots)
 
 
 @contextmanager

@@ -178,9 +178,9 @@ class ServerSetup:
     def _host_tier(self, geometry: Geometry, write_policy: str) -> AbstractContextManager[object]:
         self.transfers = log = []
 
-        def launch(to_host: bool, pool: str, host: list[int], device: list[int]) -> None:
+        def launch(to_host: bool, pool: Any, host: list[int], device: list[int]) -> None:
             awaited = to_host and write_policy == catalog.WRITE_BACK
-            log.append(host_pools.Transfer(to_host, pool, host, device, awaited))
+            log.append(host_pools.Transfer(to_host, pool.label, host, device, awaited))
             streams.current_stream().launch(log[-1])
 
         pages = {host_pools.FULL: geometry.host_pages, host_pools.SWA: geometry.host_swa_pages}

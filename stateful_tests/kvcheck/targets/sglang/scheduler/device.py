@@ -26,7 +26,7 @@ class Device:
         self.outside = outside
         self._writes_back, self._is_decode_server = writes_back, is_decode_server
         self.pools: dict[str, Pool] = {}  # By label.
-        self._host: dict[str, Contents] = {}  # Likewise, with a row for each host slot.
+        self.on_host: dict[Any, Contents] = {}  # By host pool: a row for each of `host_slots`.
         self._pending = deque[tuple[int, streams.Work]]()  # Each with when it is due.
         self._iteration = 0
 
@@ -40,14 +40,10 @@ class Device:
 
     def add_host_pool(self, pool: Any) -> None:
         shape = pool.size + pool.page_size, self._width(pool.label)
-        self._host[pool.label] = np.zeros(shape, np.int64)
-
-    def on_host(self, label: str) -> Contents:
-        """Indexed as `host_slots` gives them."""
-        return self._host[label]
+        self.on_host[pool] = np.zeros(shape, np.int64)
 
     def forget_host(self) -> None:
-        for contents in self._host.values():
+        for contents in self.on_host.values():
             contents[:] = 0
 
     def tick(self) -> None:
@@ -66,12 +62,13 @@ class Device:
     def launch_step(self, rows: Sequence[Row], attention: Sequence[Pool]) -> None:
         self._launch(_Step(rows, attention))
 
-    def launch_copy(self, to_host: bool, label: str, host: list[int], device: list[int]) -> None:
+    def launch_copy(self, to_host: bool, pool: Any, host: list[int], device: list[int]) -> None:
+        label = pool.label
         may_be_awaited = self._is_decode_server or (to_host and self._writes_back)
         copy = _Copy(to_host, label, host, self.slots(label, device), may_be_awaited)
         ordered = streams.current_stream().unfinished()
         racing = [step for step in self.unfinished_steps if step not in ordered]
-        copy.device = self
+        copy.device, copy.host = self, self.on_host[pool]
         copy.is_safe = ~np.isin(
             copy.device_slots, [s for step in racing for s in step.writes(label)]
         )
@@ -116,17 +113,21 @@ class _Step(streams.Work):
 
 class _Copy(Transfer):
     device: Device
+    host: Contents
     is_safe: Any  # For each of its device slots: whether it is ordered behind their writers.
+    _under_way: Contents | None = None
 
     def on_run(self) -> None:
         outside, pool = self.device.outside(), self.device.pools[self.pool]
         if self.to_host:
-            self._contents = outside.save(pool, self.device_slots) * self.is_safe
-        else:
-            contents = self.device.on_host(self.pool)[self.host_slots].ravel()
-            outside.restore(pool, self.device_slots, contents * self.is_safe)
+            self._under_way = outside.save(pool, self.device_slots) * self.is_safe
+            return
+        for earlier in sorted(self.after, key=lambda work: work.number):
+            if isinstance(earlier, _Copy):
+                earlier.on_done()  # The host cannot know that yet, but this copy reads behind it.
+        outside.restore(pool, self.device_slots, self.host[self.host_slots].ravel() * self.is_safe)
 
     def on_done(self) -> None:
-        if self.to_host:
-            host = self.device.on_host(self.pool)
-            host[self.host_slots] = self._contents.reshape(-1, host.shape[1])
+        if self._under_way is not None:
+            self.host[self.host_slots] = self._under_way.reshape(-1, self.host.shape[1])
+            self._under_way = None

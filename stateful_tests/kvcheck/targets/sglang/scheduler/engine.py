@@ -54,7 +54,8 @@ class SGLangScheduler(SchedulerEngine):
         self._limits = options.keys() & _LIMITS
         self._inbox: list[Any] = []
         self._outside: Outside
-        self._reqs: dict[str, Any] = {}  # SGLang's record of each request that may hold a row.
+        # SGLang's record of each request that has run, and how often it had been retracted by then.
+        self._reqs: dict[str, tuple[Any, int]] = {}
         _clock.restart("sglang")
         self._loop = SteppedLoop(lambda: self.scheduler.run_event_loop())
         hooks = Hooks(self._loop.wait_for_input, self._take_output, self._forward, self._verify)
@@ -163,11 +164,15 @@ class SGLangScheduler(SchedulerEngine):
             free[self._draft_pool] = free[self.groups[0].pool]
         free[self._row_pool] = scheduler.req_to_token_pool.free_slots
         free |= self._host.free() if self._host else {}
-        self._reqs = {n: r for n, r in self._reqs.items() if r.kv.req_pool_idx is not None}
+        self._reqs = {
+            name: (req, retractions)
+            for name, (req, retractions) in self._reqs.items()
+            if req.kv.req_pool_idx is not None and req.retraction_count == retractions
+        }
         rows = self._read_table()
         running = {
             name: self._in_each_group(rows[req.kv.req_pool_idx, : req.seqlen + 1])
-            for name, req in self._reqs.items()
+            for name, (req, _) in self._reqs.items()
             if not req.finished()
         }
         queues = (vars(scheduler).get(name, ()) for name in ("inflight_steps", "result_queue"))
@@ -239,8 +244,8 @@ class SGLangScheduler(SchedulerEngine):
             for req, start, index, bonus in zip(
                 batch.reqs, *(_numbers(c).tolist() for c in columns), strict=False
             ):
-                self._reqs[name := messages.name_of(req.rid)] = req
-                drafts = self._drafts[name]
+                name = self._note_running(req)
+                drafts = self._drafts.get(name, [0] * self._draft_count())  # None after a transfer.
                 stop = start + 1 + len(drafts)
                 tables = self._in_each_group(table[index, : min(stop, req.kv.kv_allocated_len)])
                 writes = tuple(slots[start:] for slots in tables)
@@ -278,12 +283,19 @@ class SGLangScheduler(SchedulerEngine):
 
     def _draft(self, rows: Sequence[Row]) -> None:
         if self._geometry.speculation:
-            count = self._modules.context.get_spec().speculative_num_draft_tokens - 1
+            count = self._draft_count()
             layers = slice(1 if self._draft_pool else 0)
             passes = [Drafting(row.request, count, row.stop, row.tables[layers]) for row in rows]
             self._drafts |= zip(
                 (row.request for row in rows), self._outside.draft(passes), strict=True
             )
+
+    def _note_running(self, req: Any) -> str:
+        self._reqs[name := messages.name_of(req.rid)] = req, req.retraction_count
+        return name
+
+    def _draft_count(self) -> int:
+        return int(self._modules.context.get_spec().speculative_num_draft_tokens - 1)
 
     def _rows_of(self, batch: Any) -> Iterator[Row]:
         """As `ForwardBatch.init_new` reads a batch. What does not add up is the oracle's to say."""
@@ -302,7 +314,7 @@ class SGLangScheduler(SchedulerEngine):
         table, first = self._read_table(), 0
         writes = self._in_each_group(_numbers(batch.out_cache_loc))
         for req, start, stop, count, host_stop, index in zip(batch.reqs, *columns, strict=True):
-            self._reqs[name := messages.name_of(req.rid)] = req
+            name = self._note_running(req)
             own = slice(first, None if req is batch.reqs[-1] else first + count)
             first += count
             yield Row(

@@ -59,7 +59,9 @@ class HostTier:
             self._device.add_host_pool(pool)
             # The Rust core does not show its host slots.
             if not self._geometry.host_pages or core_of(tree) == catalog.PYTHON:
-                self._checked[Pool(f"host {pool.label}", pool.page_num, pool.page_size)] = pool
+                is_second = any(each.label == pool.label for each in self._checked.values())
+                label = f"{'offload' if is_second else 'host'} {pool.label}"
+                self._checked[Pool(label, pool.page_num, pool.page_size)] = pool
         if self._geometry.transfer:
             self._move_tags_in_cpu_copies(scheduler.token_to_kv_pool_allocator.get_kvcache())
 

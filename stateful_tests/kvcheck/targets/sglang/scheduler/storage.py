@@ -52,7 +52,7 @@ class Storage:
 
     def move(self, is_read: bool, pool: Any, keys: Sequence[str], indices: Tensor) -> list[bool]:
         """Whether each page was read, or written."""
-        host, size = self._device.on_host(pool.label), pool.page_size
+        host, size = self._device.on_host[pool], pool.page_size
         most = {Arrival.WHOLE: len(keys), Arrival.HALF: len(keys) // 2}.get(self._done, 0)
         moved = []
         for number, (key, slots) in enumerate(
