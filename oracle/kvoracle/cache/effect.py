@@ -16,7 +16,7 @@ class Protected(Enum):
 
     STAYS = auto()
     MAY_RISE = auto()
-    MAY_FALL = auto()
+    MAY_MOVE = auto()
 
 
 class RowChange(NamedTuple):

@@ -32,9 +32,9 @@ def judge_rows(state: CacheState, effect: Effect, after: CacheSnapshot) -> None:
 def _judge_changed(state: CacheState, name: str, row: Row, change: RowChange) -> None:
     request, size, committed = state.requests[name], state.page_size, change.committed
     old, allocated = request.row, len(row.slots)
-    may_fall = change.protected is Protected.MAY_FALL
+    may_fall = change.protected is Protected.MAY_MOVE
     lowest = 0 if may_fall else old.protected
-    highest = committed if change.protected is Protected.MAY_RISE else old.protected
+    highest = committed if may_fall or change.protected is Protected.MAY_RISE else old.protected
     most = allocated if change.most_slots is None else change.most_slots
     needed = max(committed, request.drafted)
     for what, value, holds, expected in (
@@ -49,7 +49,7 @@ def _judge_changed(state: CacheState, name: str, row: Row, change: RowChange) ->
     ):
         if not holds:
             raise properties.RowWatermarks([(subjects.watermark(name, what), expected, value)])
-    swapped = range(row.protected, allocated) if may_fall else range(old.protected, row.protected)
+    swapped = range(min(old.protected, row.protected), allocated if may_fall else row.protected)
     _judge_slots(state, name, row, swapped)
 
 

@@ -4,7 +4,7 @@
 - An extra that was asked for comes for each token, by the end.
 - A request ends once, and nothing follows that.
 - It ends for the true reason. It is cut short only where a pool is tight for it, and refused for
-  lack of room only where it is tight for all open requests together, or a session is open.
+  lack of room only where it is tight for all open requests and sessions together.
 """
 
 from collections.abc import Iterator
@@ -31,9 +31,8 @@ def judge_output(state: SchedulerState, request: Request, output: Output) -> Ite
         raise properties.OutputWrong([(subject, "no failure, as no load of its failed", ending)])
     if ending is Ending.NO_ROOM:
         present = {*state.open, *dict(state.iteration.ended)}
-        if not (
-            state.tight_pool(*map(state.requests.__getitem__, present)) or state.has_open_sessions
-        ):
+        kept = [len(each.history) for each in state.sessions.values() if each.is_open]
+        if not state.tight_pool(*map(state.requests.__getitem__, present), kept=kept):
             yield properties.RefusalNeedless([(subject, "served", ending)])
     if ending in (Ending.ABORTED, Ending.NO_ROOM, Ending.SHED, Ending.FAILED):
         return  # A client has no use for the tokens that come with such an end.

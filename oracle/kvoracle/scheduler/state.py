@@ -16,6 +16,7 @@ from kvoracle.scheduler.text import Text
 
 # An engine may keep some room for itself: for rounding, and for a step that it plans ahead.
 _SPARE_PAGES, _SPARE_SLOTS = 3, 4
+_DRAFT_SLOTS = 12  # For the drafts of this step and of the next.
 _STATE_PAGES = 6  # For a request in a recurrent group: its state, one to go on from, and drafts.
 MOST_IN_FLIGHT = 8
 
@@ -144,15 +145,21 @@ class SchedulerState:
         common = math.lcm(*sizes)
         return pages * common // sum(common // size for size in sizes)
 
-    def tight_pool(self, *requests: Request) -> Pool | None:
-        """The smallest pool, if it could not hold those requests whole, with room to spare."""
+    def tight_pool(self, *requests: Request, kept: Sequence[int] = ()) -> Pool | None:
+        """The smallest pool, if it could not hold those requests whole, with room to spare.
+
+        `kept` has the length of each other holder.
+        """
+        lengths = [*kept, *(request.longest for request in requests)]
+
+        spare_slots = _SPARE_SLOTS + _DRAFT_SLOTS * self.geometry.speculation
 
         def room(pool: Pool) -> int:
             states = _STATE_PAGES * sum(group.pool == pool for group in self.recurrent)
             spare = states + _SPARE_PAGES * len(self.attention_in[pool])
-            if (pages := pool.pages - len(requests) * spare) < 0 and not self.attention_in[pool]:
+            if (pages := pool.pages - len(lengths) * spare) < 0 and not self.attention_in[pool]:
                 return pages
-            return self.tokens_in(pool, pages) - len(requests) * _SPARE_SLOTS
+            return self.tokens_in(pool, pages) - len(lengths) * spare_slots
 
         smallest = min(self.pools, key=room)
-        return smallest if sum(request.longest for request in requests) > room(smallest) else None
+        return smallest if sum(lengths) > room(smallest) else None

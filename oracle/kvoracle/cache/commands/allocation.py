@@ -100,7 +100,7 @@ class Prefill(Launch):
 class Preallocate(OnRequest, Allocation):
     """Receive a whole prompt that was computed elsewhere, with peers for its tail alone.
 
-    The cache may cut the match back to where that tail starts, and drop the match's SWA lock.
+    The cache may match anew, no further than where that tail starts, and drop the SWA lock.
     """
 
     verb = "preallocate"
@@ -127,7 +127,7 @@ class Preallocate(OnRequest, Allocation):
     def apply(self, state: CacheState, after: CacheSnapshot) -> Effect:
         request, span = state.requests[self.request], self.spans(state)[self.request]
         request.started, request.swa_lock = True, SwaLock.EITHER
-        change = RowChange(span.stop, span, protected=Protected.MAY_FALL, refills=True)
+        change = RowChange(span.stop, span, protected=Protected.MAY_MOVE, refills=True)
         return Effect({self.request: change}, unlocks=True)
 
     def due_answers(self, state: CacheState, effect: Effect, before: Table) -> Answers:

@@ -13,7 +13,7 @@ DEVICE: Final = "device"
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
 
-_storage_of: Any = torch._C.TensorBase.untyped_storage
+storage_of: Any = torch._C.TensorBase.untyped_storage
 _COMMON_DEVICES: dict[object, bool] = {
     "cpu": False,
     CPU: False,
@@ -26,7 +26,7 @@ _COMMON_DEVICES: dict[object, bool] = {
 
 def place_of(tensor: Tensor) -> Place:
     try:
-        return getattr(_storage_of(tensor), "_kvcheck_place", HOST)
+        return getattr(storage_of(tensor), "_kvcheck_place", HOST)
     except NotImplementedError:  # Sparse tensors have no storage.
         return HOST
 
@@ -34,7 +34,7 @@ def place_of(tensor: Tensor) -> Place:
 def on_device(tensor: Tensor) -> bool:
     # Not built on place_of, because it runs several times for each operation.
     try:
-        return getattr(_storage_of(tensor), "_kvcheck_place", HOST) is DEVICE
+        return getattr(storage_of(tensor), "_kvcheck_place", HOST) is DEVICE
     except NotImplementedError:
         return False
 
@@ -49,7 +49,7 @@ def is_pinned(tensor: Tensor) -> bool:
 
 def put(tensor: Tensor, place: Place) -> Tensor:
     try:  # noqa: SIM105 (suppress would double the cost)
-        _storage_of(tensor)._kvcheck_place = place
+        storage_of(tensor)._kvcheck_place = place
     except NotImplementedError:
         pass
     return tensor

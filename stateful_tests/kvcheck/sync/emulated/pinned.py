@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from kvcheck.sync.emulated import streams
 from kvcheck.sync.emulated.dispatch import EmulatedDispatch
+from kvcheck.sync.emulated.memory import storage_of
 from kvcheck.sync.records import Sync, sync_at_caller
 
 _IN_NUMPY = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32}
+_ANYTHING = 77  # In memory that has not been written.
 _MOST_PENDING = 16  # A real device is not behind for ever either.
 
 
@@ -43,6 +44,12 @@ class _Upload(_Copy):
 
 class _Download(_Copy):
     hidden: NDArray[Any]  # What the host has until it is done.
+
+    def __init__(self, host: NDArray[Any], source: Tensor) -> None:
+        super().__init__(host)
+        writer = getattr(storage_of(source), "_kvcheck_writer", None)
+        if writer and not writer.done and writer not in streams.current_stream().unfinished():
+            self.values[...] = _ANYTHING
 
     def on_done(self) -> None:
         if _is_late:  # Between calls it shows already.
@@ -82,27 +89,32 @@ def restart() -> None:
     _pending.clear()
 
 
+def written_by(work: streams.Work, result: Tensor) -> None:
+    """A download of it must then be ordered behind that work."""
+    storage_of(result)._kvcheck_writer = work
+
+
 def upload(hook: EmulatedDispatch, source: Tensor) -> None:
     if (host := _memory_of(hook, source)) is not None:
         _launch(_Upload(host))
 
 
 @contextmanager
-def download(hook: EmulatedDispatch, target: Tensor) -> Iterator[None]:
+def download(hook: EmulatedDispatch, target: Tensor, source: Tensor) -> Iterator[None]:
     """Around the writing of `target`, which is then undone until the copy is done."""
     host = _memory_of(hook, target)
     before = None if host is None else host.copy()
     yield
     if host is not None:
-        copy = _Download(host)
+        copy = _Download(host, source)
         host[...] = before
         _launch(copy)
 
 
-def download_to_new(hook: EmulatedDispatch, target: Tensor) -> None:
+def download_to_new(hook: EmulatedDispatch, target: Tensor, source: Tensor) -> None:
     if (host := _memory_of(hook, target)) is not None:
-        copy = _Download(host)
-        host[...] = np.ones((), host.dtype) * 77  # New memory may hold anything.
+        copy = _Download(host, source)
+        host[...] = _ANYTHING
         _launch(copy)
 
 

@@ -79,7 +79,7 @@ def _copy(hook: EmulatedDispatch, func: Function, args: Args, kwargs: Kwargs) ->
     from_tensor = len(args) > 1 and type(args[1]) is Tensor
     if from_tensor and (kwargs.get("non_blocking") or any(args[2:3])):
         if is_pinned(args[0]) and on_device(args[1]):
-            with pinned.download(hook, args[0]):
+            with pinned.download(hook, args[0], args[1]):
                 return run_general(hook, func, args, kwargs)
         if on_device(args[0]) and is_pinned(args[1]):
             pinned.upload(hook, args[1])

@@ -60,7 +60,7 @@ def _move(
     )
     account_for_copy(hook, operation, result, waits=not is_asynchronous)
     if is_asynchronous and from_device:
-        pinned.download_to_new(hook, result)
+        pinned.download_to_new(hook, result, tensor)
     elif is_asynchronous and is_pinned(tensor):
         pinned.upload(hook, tensor)
     return put(result, DEVICE if to_device else PINNED if is_asynchronous else HOST)

@@ -13,7 +13,7 @@ from kvcheck.layers.cache.engine import CacheEngine
 from kvcheck.targets.loading.placeholders import Stub
 from kvcheck.targets.sglang.allocators import fingerprint, free_pages
 from kvcheck.targets.sglang.blame import blamed
-from kvcheck.targets.sglang.cache import catalog, trees
+from kvcheck.targets.sglang.cache import catalog, preallocation, trees
 from kvcheck.targets.sglang.cache.requests import Request, Stage
 from kvcheck.targets.sglang.cache.server_setup import ServerSetup, core_of
 from kvoracle import Geometry, Variant
@@ -24,6 +24,7 @@ _SPECULATION = "NGRAM"
 _NO_PENALTIES = Stub("sampling state", penalizer_orchestrator=Stub("penalizer", is_required=False))
 _STAGES = {
     "prefill": (Stage.ADMITTED, Stage.BETWEEN_CHUNKS),
+    "preallocate": (Stage.ADMITTED,),
     "checkpoint": (Stage.PREFILLED,),
     "decode": (Stage.RUNNING, Stage.ABOUT_TO_DECODE),
     "reserve": (Stage.RUNNING, Stage.ABOUT_TO_DECODE),
@@ -65,6 +66,9 @@ class SGLangCache(CacheEngine):
             "free_group_begin": "free_group_begin",
             "free_group_end": "free_group_end",
         }
+        is_unified = core_of(tree) and not tree.disable
+        if geometry.hybrid and is_unified and preallocation.queue_class(self._api):
+            self.operations["preallocate"] = "_pre_alloc"
 
     @blamed
     def why_not(self, command: str, requests: Sequence[str]) -> str | None:
@@ -76,6 +80,8 @@ class SGLangCache(CacheEngine):
                 return f"SGLang's scheduler gives no {command} to a request that is {stage}"
             if command == "finish" and not request.prompt_done:
                 return "SGLang ends a request in the middle of its prompt only by an abort"
+            if command == "preallocate" and request.req.output_ids:
+                return "SGLang's decode server restores a retracted request, with no match"
             if command == "decode" and request.speculates:
                 return "a request that speculates has no plain decode in SGLang"
             if command == "unlock_swa" and (reason := self._why_no_unlock(request)):
@@ -122,6 +128,15 @@ class SGLangCache(CacheEngine):
                 request.raise_shield()
         slots: Tensor = extend.out_cache_loc
         return slots
+
+    @blamed
+    def preallocate(self, request: str) -> bool:
+        arriving = self._requests[request]
+        if not self._fits(self._geometry.pages_for(arriving.prompt_length)):
+            return False
+        preallocation.preallocate(self._api, self._tree, arriving.req)
+        arriving.stage = Stage.PREFILLED
+        return True
 
     @blamed
     def decode(self, batch: Sequence[tuple[str, int]]) -> Tensor | None:

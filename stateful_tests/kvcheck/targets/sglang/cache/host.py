@@ -55,6 +55,8 @@ class SGLangHostCache(SGLangCache):
     def why_not(self, command: str, requests: Sequence[str]) -> str | None:
         if self._in_group and command in ("acknowledge", "write_back", "evict_host"):
             return f"SGLang's scheduler gives no {command} inside a free group"
+        if command == "preallocate":
+            return "SGLang refuses a decode server's radix cache beside a hybrid's host tier"
         most = self._controller.layer_done_counter.num_counters
         if command == "load_back" and len(self._controller.ack_load_queue) >= most:
             return f"SGLang's scheduler never has more than {most} load-backs in flight"

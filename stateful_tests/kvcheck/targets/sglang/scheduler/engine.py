@@ -14,7 +14,7 @@ from kvcheck.layers.allocator.engine import AllocatorEngine, on_host
 from kvcheck.layers.scheduler.engine import NotePages, SchedulerEngine
 from kvcheck.protocol.scheduler import Arrival, Output, Outside, Request, Terms
 from kvcheck.sync import kernel_launch
-from kvcheck.sync.emulated import streams
+from kvcheck.sync.emulated import pinned, streams
 from kvcheck.targets.loading.clock import Clock
 from kvcheck.targets.loading.stepped_loop import SteppedLoop
 from kvcheck.targets.sglang.allocators import free_pages
@@ -234,7 +234,10 @@ class SGLangScheduler(SchedulerEngine):
             rows[:] = list(self._states.in_step(batch, rows)) if self._states else rows
             tokens = [token for [token] in self._outside.forward(rows)]
             self._draft(rows)
-        return step_result(self._modules, batch, tokens, self._geometry.overlap)
+        result = step_result(self._modules, batch, tokens, self._geometry.overlap)
+        for step in self._device.unfinished_steps[-1:]:
+            pinned.written_by(step, result.next_token_ids)
+        return result
 
     def _verify(self, batch: Any) -> list[list[int]]:
         """As EAGLE's `verify`. A row starts at the length before the step, with its bonus token."""
@@ -351,7 +354,8 @@ class SGLangScheduler(SchedulerEngine):
             ending = Ending.ABORTED
         if ending is Ending.ABORTED and "req_running_timeout" in self._limits:
             return Ending.SHED
-        return Ending.NO_ROOM if ending is Ending.SHED and not self._limits else ending
+        may_shed = self._limits or (self._geometry.transfer and self._geometry.host_pages)
+        return Ending.NO_ROOM if ending is Ending.SHED and not may_shed else ending
 
 
 def _is_ending(req: Any) -> bool:

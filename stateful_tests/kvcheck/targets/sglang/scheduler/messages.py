@@ -85,11 +85,14 @@ def _extras(message: Any, index: int) -> list[int]:
 
 
 def _ending(reason: Mapping[str, Any]) -> Ending:
-    """SGLang calls each early end an abort. One of its own has a status for the client."""
+    """SGLang calls each early end an abort. One of its own has a status for the client.
+
+    A decode server gives up on a request whose prefix it cannot restore from its host tier.
+    """
     if reason.get("type") in _ENDINGS:
         return _ENDINGS[reason["type"]]
     if (status := reason.get("status_code")) is None:
         return Ending.ABORTED
     if status == HTTPStatus.INTERNAL_SERVER_ERROR and _FAILURE.search(reason["message"]):
-        return Ending.FAILED
+        return Ending.SHED if "restore failed" in reason["message"] else Ending.FAILED
     return Ending.SHED if status == HTTPStatus.SERVICE_UNAVAILABLE else Ending.NO_ROOM

@@ -50,6 +50,7 @@ def start_up(
         undo.enter_context(patch.object(modules.pools, "SWATokenToKVPoolAllocator", drop_in()))
     if geometry.host_pages or geometry.transfer:
         undo.enter_context(patch("torch.distributed.get_world_size", lambda group=None: 1))
+        undo.enter_context(patch("torch.distributed.all_reduce", nothing))
     if geometry.transfer:
         sender.install(modules)
         timeout = modules.envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT
