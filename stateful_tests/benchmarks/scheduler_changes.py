@@ -2,8 +2,9 @@
 
     ci/env python stateful_tests/benchmarks/scheduler_changes.py sglang|vllm [NAME | GROUP]...
 
-The groups are `planted` and `put-back`, which must be red, and `correct`, which must be green. The
-search for a fault stops at its first finding of a kind that the release itself does not have, and
+The groups are `planted` and `put-back`, which must be red, and `correct`, which must be green.
+SGLang also has a group for each of its features' parts, such as `mamba`, which runs with
+`--feature mamba,any`, and `features` for all of those. The search for a fault stops at its first finding of a kind that the release itself does not have, and
 the base then judges that. Exits 1 if any verdict is wrong.
 """
 
@@ -11,25 +12,42 @@ import argparse
 import multiprocessing
 import sys
 import tempfile
+from collections import ChainMap
 from concurrent.futures import ProcessPoolExecutor
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
+import faulty_sglang_copies
 import faulty_sglang_scheduler as sglang
+import faulty_sglang_states
 import faulty_vllm as vllm
 from checkout import Checkout
 from kvcheck.drivers.run import Run
 from kvcheck.output.text import title
 from kvcheck.search.base.verdict import excuse_old_findings
-from kvcheck.settings.declaration import Settings
+from kvcheck.settings.declaration import FeatureList, Settings
 from kvcheck.settings.planning import plan_of
 
 MOVED = "lines-moved"
 # The causes of what the unchanged releases have.
 OLD_CAUSES = "tight for it", "end of the context", "freed in _preempt_request"
+PARTS = {}
+for module in (faulty_sglang_states, faulty_sglang_copies):
+    for part, changes in module.PLANTED.items():
+        PARTS.setdefault(part.replace("put-back", "features-put-back"), {}).update(changes)
+FEATURE_OF = {name: part for part, changes in PARTS.items() for name in changes}
+FEATURE_OF |= dict.fromkeys(PARTS["streams"], "host,overlap") | {
+    "refused-turn-frees-session-state": "streaming,mamba",
+    "refused-match-keeps-state-slot": "mamba",
+    "offload-keeps-tree-lock": "transfer",
+    "preallocation-blocks-on-lengths": "transfer",
+    "row-reused-under-forward": "overlap",
+}
 
 
 class Engine(NamedTuple):
@@ -38,20 +56,24 @@ class Engine(NamedTuple):
     planted: dict
     put_back: dict
     policies: dict
+    parts: dict
 
     @property
     def changes(self):
-        return self.planted | self.put_back | self.policies
+        return self.planted | self.put_back | self.policies | ChainMap(*self.parts.values())
 
     @property
     def groups(self):
         correct = [MOVED, *self.policies]
-        return {"planted": [*self.planted], "put-back": [*self.put_back], "correct": correct}
+        groups = {"planted": self.planted, "put-back": self.put_back, "correct": correct}
+        return groups | self.parts | {"features": [n for part in self.parts.values() for n in part]}
 
 
 ENGINES = {
-    "sglang": Engine("sglang==1.0.1", 30_000, sglang.PLANTED, sglang.PUT_BACK, sglang.POLICIES),
-    "vllm": Engine("vllm==0.36.0", 100_000, vllm.PLANTED, {}, vllm.POLICIES),
+    "sglang": Engine(
+        "sglang==1.0.1", 30_000, sglang.PLANTED, sglang.PUT_BACK, sglang.POLICIES, PARTS
+    ),
+    "vllm": Engine("vllm==0.36.0", 100_000, vllm.PLANTED, {}, vllm.POLICIES, {}),
 }
 
 
@@ -65,9 +87,10 @@ def change(folder, engine, name):
         path.write_text("# Moved.\n" * 3 + path.read_text().replace("\n\n", "\n\n\n"))
 
 
-def judge(folder, base, is_fault, seed, steps):
+def judge(folder, base, features, is_fault, seed, steps):
     """In a process of its own, as each can load only one release."""
     settings = Settings(target=str(folder), base=base, layer="scheduler", steps=steps, seed=seed)
+    settings = msgspec.structs.replace(settings, feature=FeatureList(features))
     plan = plan_of(settings, Run())
 
     def should_stop(report):
@@ -101,7 +124,9 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             change(Path(folder), engine, name)
             for seed in arguments.seed or [1]:
-                work = folder, engine.base, is_fault, seed, arguments.steps or engine.steps
+                features = f"{FEATURE_OF[name]},any" if name in FEATURE_OF else "any"
+                steps = arguments.steps or engine.steps * (2 if name in FEATURE_OF else 1)
+                work = folder, engine.base, features, is_fault, seed, steps
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     status, steps, said = pool.submit(judge, *work).result()
                 wrong += status != is_fault

@@ -48,6 +48,7 @@ class Selection(NamedTuple):
     features: tuple[Feature, ...] | None = None  # In every sequence.
     deployment: "Deployment | None" = None  # The target turns it into all of the above.
     draws_settings: bool = True
+    draws_features: bool = False  # Beside `features`. With none of those it always does.
 
 
 @dataclass(frozen=True)

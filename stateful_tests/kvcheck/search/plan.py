@@ -139,7 +139,9 @@ def _unchecked_operations(
             sequence = RandomSequence(loaded, each, SeededChoices(0))
             unchecked[each] = sequence.lockstep.unchecked_operations()
         except NoSetupAccepted:
-            if not each.forces_features or (each == configurations[-1] and not unchecked):
+            if not (each.forces_features or each.sure_features) or (
+                each == configurations[-1] and not unchecked
+            ):
                 raise
     return unchecked
 

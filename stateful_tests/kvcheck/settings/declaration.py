@@ -39,12 +39,16 @@ class JobCount(int):
 
 
 class FeatureList(tuple[Feature, ...]):
+    is_open = False  # With `any`, each sequence draws the others too.
+
     def __new__(cls, given: object) -> "FeatureList":
         texts = given if isinstance(given, list | tuple) else [given]
         names = {name.strip().lower() for text in texts for name in str(text).split(",")}
-        if names != {"none"} and not names.issubset(Feature):
-            raise ValueError(f"Expected {', '.join(Feature)}, or none alone")
-        return super().__new__(cls, (feature for feature in Feature if feature in names))
+        if names != {"none"} and not names.issubset([*Feature, "any"]):
+            raise ValueError(f"Expected {', '.join(Feature)}, any, or none alone")
+        named = super().__new__(cls, (feature for feature in Feature if feature in names))
+        named.is_open = "any" in names
+        return named
 
 
 class TargetOptions(dict[str, str]):
@@ -80,7 +84,7 @@ class Settings:
     page_size: list[Annotated[int, Meta(ge=1, le=MAX_PAGE_SIZE)]] | None = _flag("N", "Repeatable.")
     feature: FeatureList | None = _flag(
         "NAME",
-        f"{', '.join(Feature)} or none. Unless given, each sequence draws its own.",
+        f"{', '.join(Feature)} or none. Unless given, or with any, each sequence draws its own.",
         typed_as=list[str],
     )
     model: Path | None = _flag("CONFIG.JSON", "Check that model's deployment, and no other.")
@@ -144,7 +148,8 @@ class Settings:
         if self.flags is not None:
             raise CheckError("--flags needs --model, the path of the model's config.json")
         features = None if self.feature is None else tuple(self.feature)
-        return Selection(self.layer, self.variant, page_sizes, options, sizes, features)
+        selection = Selection(self.layer, self.variant, page_sizes, options, sizes, features)
+        return selection._replace(draws_features=self.feature is None or self.feature.is_open)
 
     def _deployment(self, model: Path, options: Options) -> Selection:
         for name in ("variant", "page_size", "feature", "pages", "swa_pages", "window"):

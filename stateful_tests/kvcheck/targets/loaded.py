@@ -77,12 +77,19 @@ class LoadedTarget:
                 configuration = replace(configuration, settings=drawn * selection.draws_settings)
                 if reason := self._why_not(configuration, selection.features or ()):
                     reasons[shape[2]] = reason
-                elif selection.features is None:
+                elif selection.features is None or selection.draws_features:
                     features, rare = (
                         target.features(configuration),
                         target.rare_features(configuration),
                     )
-                    found.append(replace(configuration, features=features, rare_features=rare))
+                    found.append(
+                        replace(
+                            configuration,
+                            features=features,
+                            rare_features=rare,
+                            sure_features=selection.features or (),
+                        )
+                    )
                 else:
                     found.append(
                         replace(configuration, features=selection.features, forces_features=True)

@@ -8,7 +8,7 @@ have passed it.
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 
@@ -17,13 +17,15 @@ from kvcheck.drivers.driver import Driver, Task
 from kvcheck.drivers.machines import run_machine
 from kvcheck.drivers.run import next_task, task_steps
 from kvcheck.layers import layer_named
-from kvcheck.model.configuration import Configuration
+from kvcheck.model.configuration import Configuration, Selection
 from kvcheck.model.statistics import Statistics
 from kvcheck.model.trace import Trace
 from kvcheck.search.aim import sequences
 from kvcheck.search.aim.bearings import Bearings, Front
 from kvcheck.search.aim.corpus import folder_of
 from kvcheck.search.aim.waypoints import Goal, Waypoint
+from kvcheck.targets.loaded import LoadedTarget
+from kvoracle import Feature
 
 _SEEKING = 0.9  # The most of the tasks, while a statement has not run.
 _GOING_ON = 0.65  # The most of the tasks. A fault on a common line needs the variety of the rest.
@@ -35,6 +37,17 @@ _ALWAYS_RECORDED, _THEN_ONE_IN = 24, 3  # Tasks. Recording slows the target down
 class AimedRun(Driver):
     goals: list[Goal]
     corpus: tuple[Trace, ...] = ()
+
+    def configurations(self, loaded: LoadedTarget, selection: Selection) -> list[Configuration]:
+        """A rare feature has old faults, which take long to tell from new ones. It must be named."""
+        named = {f for f in Feature if any(goal.hints.names(f) for goal in self.goals)}
+        aimed = []
+        for each in loaded.configurations(selection):
+            unnamed = set(each.rare_features).difference(named, each.sure_features)
+            features = tuple(f for f in each.features if f not in unnamed)
+            rare = tuple(f for f in each.rare_features if f not in unnamed)
+            aimed.append(replace(each, features=features, rare_features=rare))
+        return aimed
 
     def tasks(self, shares: Shares, so_far: Statistics) -> Iterator[Task]:
         bearings, budget = Bearings(self.goals), _Budget(shares)

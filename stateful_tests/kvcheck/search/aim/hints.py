@@ -48,6 +48,9 @@ class Hints:
         named = weights.get(configuration.layer, 0) + weights.get(configuration.variant, 0)
         return float(_PREFERENCE**named)
 
+    def names(self, feature: Feature) -> bool:
+        return self.clues.weight_of(_FEATURES[feature]) > 0
+
     def lean(self, configuration: Configuration, choices: Choices) -> Configuration:
         """With some of the features and settings that are named made certain."""
         features = [f for f in configuration.features if self._follows(_FEATURES[f], choices)]
@@ -55,7 +58,11 @@ class Hints:
             each._replace(sequences=each.out_of) if self._follows(_of(each.name), choices) else each
             for each in configuration.settings
         ]
-        return replace(configuration, sure_features=tuple(features), settings=tuple(settings))
+        return replace(
+            configuration,
+            sure_features=(*configuration.sure_features, *features),
+            settings=tuple(settings),
+        )
 
     def focus(self, layer: str, choices: Choices) -> Focus:
         kinds = layer_named(layer).syntax.kinds.values()
