@@ -91,6 +91,11 @@ class Worker:
     def collective_rpc(self, method):
         pass
 
+    def reset_mm_cache(self):
+        pass
+
+    reset_encoder_cache = reset_mm_cache
+
 
 def serve(core, steps):
     core.model_executor = worker = Worker(core)

@@ -7,6 +7,9 @@ what lets the sequence go on, and raise the rest.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvoracle import Illegal, Violation, properties, subjects
 from kvoracle.commands import Command
 from kvoracle.scheduler import commands as c
@@ -109,6 +112,10 @@ class SchedulerOracle(SchedulerState):
             accepted_drafts = request.text.tokens(row.stop - row.drafts, request.computed)
             sampled.append([*accepted_drafts, request.text.sample(request.computed)])
             yield from progress.judge_late_row(request)
+
+    def restore(self, pool: Pool, slots: Sequence[int], contents: NDArray[np.int64]) -> None:
+        self.iteration.restored += len(slots)
+        self.memory.restore(pool, slots, contents)
 
     def reread(self, row: Row, tables: Slots) -> None:
         forward.judge_tables_kept(self, row, tables)

@@ -89,6 +89,7 @@ class Iteration:
     landed: list[str] = field(default_factory=list)
     retracted: list[str] = field(default_factory=list)
     ended: list[tuple[str, Ending]] = field(default_factory=list)
+    restored: int = 0  # Slots, by copies from the host.
     began_busy: bool = False  # A request held KV, or a step was in flight.
     has_flushed: bool = False
     has_progressed: bool = False

@@ -133,5 +133,10 @@ def test_sglang(tmp_path):
     details = deployed(tmp_path, "sglang==1.0.1", "gpt-oss", flags).report["target_details"]
     due = "hybrid, page size 64, window 127, cache=unified, schedule_policy=lpm"
     assert (details["deployment"], details["flags_ignored"]) == (due, ["--tp"])
-    done = deployed(tmp_path, "sglang==1.0.1", "qwen3-next", "--enable-hierarchical-cache")
-    assert (done.returncode, "drives no host feature" in done.stderr) == (2, True)
+    flags = "--enable-hierarchical-cache --hicache-storage-backend file"
+    details = deployed(tmp_path, "sglang==1.0.1", "qwen3-next", flags).report["target_details"]
+    assert details["deployment"].endswith(
+        "host, overlap, mamba, cache=unified, hicache_storage=true"
+    )
+    done = deployed(tmp_path, "sglang==1.0.1", "gpt-oss", "--disaggregation-mode prefill")
+    assert (done.returncode, "no --disaggregation-mode prefill" in done.stderr) == (2, True)

@@ -1,9 +1,11 @@
 """A cache trace as the body of a test. The engine's harness has a method for each command."""
 
+from kvcheck.errors import CheckError
 from kvcheck.lockstep import regression
 from kvcheck.lockstep.regression import TestPart, spelled
 from kvcheck.model.trace import Trace
 from kvoracle import Feature
+from kvoracle.cache.commands import Preallocate
 from kvoracle.commands import Command
 
 _UNSEEN = (
@@ -19,6 +21,8 @@ _UNSEEN = (
 
 def write_test(trace: Trace, shows: str) -> TestPart:
     regression.require(trace.setup.geometry, {Feature.BIGRAM}, shows, _UNSEEN)
+    if any(isinstance(command, Preallocate) for command in trace.steps):
+        raise CheckError("a preallocation does not export: use kvcheck replay")
     return TestPart("", [*(f"engine.{_call(command)}" for command in trace.steps), "engine.run()"])
 
 

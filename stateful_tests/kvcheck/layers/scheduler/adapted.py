@@ -52,6 +52,9 @@ class AdaptedScheduler(SchedulerEngine):
     def land(self, name: str, arrives: p.Arrival) -> None:
         self._queue("land", name, arrives)
 
+    def catch_up(self, stored: p.Arrival) -> None:
+        self._queue("catch_up", stored)
+
     def step(self, outside: p.Outside) -> None:
         self._adapter.step(_Renumbered(outside, self._adapter, self._numbering))
 
@@ -158,6 +161,23 @@ class _Renumbered:
         with self._reading():
             slots = self._numbering.slots(pool, slots)
         self._outside.clear(pool, slots)
+
+    def save(self, pool: p.Pool, slots: Sequence[int]) -> p.Contents:
+        with self._reading():
+            slots = self._numbering.slots(pool, slots)
+        return self._outside.save(pool, slots)
+
+    def restore(self, pool: p.Pool, slots: Sequence[int], contents: p.Contents) -> None:
+        with self._reading():
+            slots, held = self._numbering.slots(pool, slots), numbers(contents, "contents")
+            if len(held) != len(slots):
+                raise Malformed(f"{len(held)} contents for {len(slots)} slots")
+        self._outside.restore(pool, slots, np.array(held, np.int64))
+
+    def reread(self, row: p.Row, tables: p.Slots) -> None:
+        with self._reading():
+            row, tables = self._numbering.row(row), self._numbering.tables(tables)
+        self._outside.reread(row, tables)
 
     def draft(self, passes: Sequence[p.Drafting]) -> list[list[int]]:
         tables = self._numbering.tables

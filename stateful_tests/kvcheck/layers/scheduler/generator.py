@@ -113,6 +113,8 @@ class SchedulerGenerator(Generator):
         if size > 1 and len(at_page_ends) > 1 and choices.below(3):
             return self._filler(choices)  # It takes the pages that they need next.
         if not state.terms.context and set(stages) == {Stage.DECODING} and choices.one_in(4):
+            if self._is_keyed_exactly() and choices.below(3):
+                return self._revisit(choices)
             return self._latecomer(choices)
         return None
 
@@ -200,6 +202,8 @@ class SchedulerGenerator(Generator):
             is_running = any(request.computed for request in self._state.open.values())
             fills = is_running and self._state.attention and choices.one_in(3)
             return self._filler(choices) if fills else self._long(choices)
+        if self._is_keyed_exactly() and choices.one_in(2):
+            return self._revisit(choices)
         if self._state.open and choices.one_in(4):
             return self._twin(choices, choices.one_of(list(self._state.open)))
         if self._state.open and self._state.attention and choices.one_in(4):
@@ -212,6 +216,28 @@ class SchedulerGenerator(Generator):
             shared = given[: choices.one_of((length, choices.between(0, length)))]
         prompt = shared + bytes([choices.below(_PROMPT_TOKENS)]) * (length - len(shared))
         return self._submission(stretches(prompt), self._options(choices, earlier))
+
+    def _is_keyed_exactly(self) -> bool:
+        """Where a prefix is of use only up to certain points, or only comes back from the host."""
+        state = self._state
+        is_so = state.recurrent or state.draft_layers or state.geometry.host_pages
+        return bool(is_so) and not state.terms.context  # With one, `_long` does the same.
+
+    def _revisit(self, choices: Choices) -> Command:
+        """Some pages long. Most go on from all of an earlier prompt, or from a page's end in it."""
+        state, size = self._state, self._state.geometry.page_size
+        unit = max(size, 4)
+        have_run = [r for r in islice(reversed(state.requests.values()), _RECENT * 2) if r.furthest]
+        given = [r.prompt for r in have_run if isinstance(r.options, c.Submit)]
+        if not given or choices.one_in(3):
+            most = min(6 * unit, min(map(self._longest, state.pools)) // 2)
+            prompt = spell(self._unshared(choices.between(1, max(1, most))))
+        else:
+            earlier = max(choices.some_of(given, 2), key=len)
+            cut = choices.one_of((len(earlier), choices.between(0, len(earlier) // size) * size))
+            more = choices.one_of((1, choices.between(1, unit + 1)))
+            prompt = earlier[:cut] + bytes([choices.below(_PROMPT_TOKENS)]) * more
+        return self._submission(stretches(prompt), self._options(choices))
 
     def _is_long(self, choices: Choices) -> bool:
         """An engine that has a context never refuses, so it can take many long requests at once."""

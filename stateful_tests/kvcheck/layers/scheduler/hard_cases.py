@@ -42,6 +42,8 @@ _STREAMING = Feature.STREAMING
 _LATER_TURN = ALL.define("turn that goes on from its session's KV", c.Turn, feature=_STREAMING)
 _TURN_RETRACTED = ALL.define("retraction of a turn", c.Turn, c.Pause, feature=_STREAMING)
 _CLOSE_IN_A_TURN = ALL.define("close of a session in mid-turn", c.Close, feature=_STREAMING)
+_FROM_THE_HOST = ALL.define("copy from the host", c.Follow, c.CatchUp, feature=Feature.HOST)
+_ABORT_COPYING = ALL.define("abort during a copy", c.Abort, feature=Feature.HOST)
 _REST = ALL.define("engine at rest", c.Step)
 
 
@@ -54,6 +56,8 @@ def of_command(state: SchedulerState, command: Command) -> Iterator[str]:
     if isinstance(command, c.Abort):
         stage = state.requests[command.request].stage
         yield _ABORT[stage]
+        if state.is_copying and state.geometry.host_pages:
+            yield _ABORT_COPYING
         if state.steps_in_flight and stage in (Stage.MID_PROMPT, Stage.DECODING):
             yield _ABORT_IN_FLIGHT
     elif isinstance(command, c.Pause):
@@ -92,6 +96,8 @@ def of_iteration(state: SchedulerState) -> Iterator[str]:
     for accepted, drafts in iteration.drafts.values():
         yield from [_DRAFTS_ACCEPTED] if accepted else []
         yield from [_DRAFTS_REJECTED] if accepted < drafts else []
+    if iteration.restored and state.geometry.host_pages:
+        yield _FROM_THE_HOST
     if any(load.start for load in iteration.loads):
         yield _LOAD_PAST_A_HIT
     if iteration.retracted and not state.is_paused:

@@ -82,6 +82,7 @@ LAYER = Layer(
     protocol=Scheduler,
     protocol_features={
         **dict.fromkeys((Feature.OVERLAP, Feature.PRIORITY, Feature.MAMBA, Feature.SPECULATION)),
+        Feature.HOST: "catch_up",
         Feature.TRANSFER: "land",
         Feature.STREAMING: "close",
     },

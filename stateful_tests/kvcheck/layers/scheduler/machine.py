@@ -39,6 +39,11 @@ class SchedulerMachine(LockstepMachine):
     def land(self, call: Call) -> None:
         self.make(call)
 
+    @precondition(lambda self: self.oracle.is_copying)
+    @rule(call=calls(c.CatchUp))
+    def catch_up(self, call: Call) -> None:
+        self.make(call)
+
     @precondition(lambda self: self.oracle.is_paused)
     @rule()
     def resume(self) -> None:

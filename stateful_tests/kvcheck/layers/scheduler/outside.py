@@ -42,7 +42,7 @@ class Judged:
         return self._oracle.memory.read(pool, slots)
 
     def restore(self, pool: Pool, slots: Sequence[int], contents: Contents) -> None:
-        self._judge(self._oracle.memory.restore, pool, slots, contents)
+        self._judge(self._oracle.restore, pool, slots, contents)
 
     def reread(self, row: Row, tables: Slots) -> None:
         self._judge(self._oracle.reread, row, tables)

@@ -7,7 +7,7 @@ from kvoracle import Feature, Geometry, Variant
 _SPARE_PAGES = (3, 4, 5, 6, 8, 12)
 _SPARE_SLOTS = (8, 16, 24, 40, 64)
 _ODDS = {Feature.MAMBA: 3, Feature.TRANSFER: 3}  # With these, far fewer prompts find a prefix.
-_RARE_ODDS = 4  # One sequence in so many draws from the rare features.
+_RARE_ODDS = 4  # One sequence in so many draws from the rare features, unless some are named.
 _LONGEST_CHUNK = 8192
 _SERVED_WINDOWS = (128, 512, 1023, 4096)
 
@@ -38,7 +38,9 @@ def draw_geometry(configuration: Configuration, choices: Choices) -> Geometry:
     if not configuration.forces_features:
         usual = [f for f in features if f not in configuration.rare_features]
         features = tuple(f for f in usual if choices.one_in(_ODDS.get(f, 2)))
-        if configuration.rare_features and choices.one_in(_RARE_ODDS):
+        if configuration.rare_features and choices.one_in(
+            2 if configuration.sure_features else _RARE_ODDS
+        ):
             features += tuple(f for f in configuration.rare_features if choices.one_in(3))
         features += configuration.sure_features
     if Feature.MAMBA in features and not sizes.pages:  # States take pages too.

@@ -29,6 +29,7 @@ def describe_iteration(state: SchedulerState, has_raised: bool) -> str:
     iteration = state.iteration
     parts = ["flushed"] if iteration.has_flushed else []
     parts += [f"retract {' '.join(iteration.retracted)}"] if iteration.retracted else []
+    parts += [f"{iteration.restored} slots from the host"] if iteration.restored else []
     by_verb = defaultdict(list)
     for name, start, stop, stage in iteration.rows:
         verb = _VERBS.get(stage, "decode")

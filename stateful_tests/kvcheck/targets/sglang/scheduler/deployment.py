@@ -13,25 +13,32 @@ from kvcheck.targets.sglang.scheduler.modules import Modules
 from kvoracle import Feature, Variant
 
 _CHUNK = 8192  # SGLang's choice on a GPU of 80 GB, which is what start-up is told it has.
+_SCALED = ("num_reserved_decode_tokens",)  # With the pools.
 _FEATURES = {
     "enable_priority_scheduling": Feature.PRIORITY,
     "speculative_algorithm": Feature.SPECULATION,
     "enable_hierarchical_cache": Feature.HOST,
     "enable_streaming_session": Feature.STREAMING,
-    "disaggregation_mode": Feature.TRANSFER,
 }
 
 
 def deployed(modules: Modules, model: Model, flags: Flags) -> tuple[Selection, list[str]]:
+    if (role := flags.take("disaggregation_mode", "null")) not in ("null", "decode"):
+        raise CheckError(f"kvcheck drives a decode server, and no --disaggregation-mode {role}")
     features = [feature for name, feature in _FEATURES.items() if flags.is_on(name)]
     if not flags.take("speculative_algorithm", "EAGLE").upper().startswith(("EAGLE", "NEXTN")):
         raise CheckError("kvcheck drives no --speculative-algorithm but EAGLE and NEXTN")
     if flags.count("speculative_eagle_topk", 1) != 1:
         raise CheckError("kvcheck drives EAGLE only with --speculative-eagle-topk 1")
+    features += [Feature.TRANSFER] if role == "decode" else []
     features += [] if flags.is_on("disable_overlap_schedule") else [Feature.OVERLAP]
     features += [Feature.MAMBA] if LayerType.RECURRENT in model.layers else []
-    cache = catalog.CHUNK if flags.is_on("disable_radix_cache") else catalog.UNIFIED
-    given = {name: flags.take(name) for name in settings.ARGUMENTS}
+    has_tree = role != "decode" or flags.is_on("disaggregation_decode_enable_radix_cache")
+    cache = (
+        catalog.UNIFIED if has_tree and not flags.is_on("disable_radix_cache") else catalog.CHUNK
+    )
+    given = {name: flags.take(name) for name in settings.ARGUMENTS if name not in _SCALED}
+    given[settings.STORAGE] = "true" if flags.take("hicache_storage_backend") else ""
     options = ("cache", cache), *((name, value) for name, value in given.items() if value)
 
     is_hybrid = not flags.is_on("disable_hybrid_swa_memory") and _has_two_pools(modules, model)

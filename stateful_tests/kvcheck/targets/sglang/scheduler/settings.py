@@ -79,7 +79,7 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
             DrawnSetting("mamba_chunk_size", ("4", "2", "8"), 16, 15, mamba),
             DrawnSetting("mamba_track_interval", (str(interval), str(2 * interval)), 8, 7, mamba),
             DrawnSetting("max_mamba_cache_size", ("12", "6", "8", "10", "16", "20"), 4, 3, mamba),
-            DrawnSetting("mamba_radix_cache_strategy", (), 2, feature=mamba),
+            DrawnSetting("mamba_radix_cache_strategy", (), 8, 7, mamba),
             DrawnSetting(OFFLOAD, _ON, 3, feature=transfer),
             DrawnSetting("hybrid_cache_checkpoints_level", ("3",), 2, feature=mamba),
         ]
