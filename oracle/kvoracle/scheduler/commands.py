@@ -155,7 +155,9 @@ class CatchUp(Command):
     """All that the device and the storage have been given ends now. Else it takes a few steps."""
 
     verb = "catch_up"
-    stored: Arrival = Arrival.WHOLE  # How much the storage reads or writes of what it was asked to.
+    stored: Arrival = (
+        Arrival.WHOLE
+    )  # How much of a prefetch the storage reads. With none, writes fail too.
 
 
 Asking = Submit | Follow | Turn

@@ -4,6 +4,7 @@
 - No page is free that a running request will read, or that its row in a step in flight reads. A
   request that has ended or been retracted may give up such a page: later steps run behind that one.
 - Nor is a page free that holds a running request's recurrent state, or that a load may write.
+- A request that has never run, and that admission passes over, keeps no state page from the attempt.
 - Where pages are counted by reference, each count is the number of holders, and the free pages are
   exactly those with none.
 - At rest, every page is either free or cached, and none is locked. After a flush all are free.
@@ -13,9 +14,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from kvoracle import properties, subjects
+from kvoracle.scheduler.commands import Turn
 from kvoracle.scheduler.groups import Pool
 from kvoracle.scheduler.observed import Cached, Counts, Snapshot
-from kvoracle.scheduler.state import SchedulerState
+from kvoracle.scheduler.state import SchedulerState, Stage
 
 
 def judge_pages(state: SchedulerState, snapshot: Snapshot) -> None:
@@ -51,6 +53,11 @@ def judge_pages(state: SchedulerState, snapshot: Snapshot) -> None:
                 holder = subjects.request(name).reworded("the load of {}")
                 row = subjects.page(pool.label, page, holder), f"held by {holder}", "free"
                 raise properties.PageFreedWhileHeld([row])
+    for name, (pool, page) in snapshot.queued_states.items():
+        request = state.open.get(name)
+        if request and request.stage is Stage.WAITING and not isinstance(request.options, Turn):
+            row = subjects.page(pool.label, page), f"free while {name} waits", f"held by {name}"
+            raise properties.RefusalChangedState([row])
     for pool, counts in snapshot.counts.items():
         _judge_counts(pool, free[pool], counts)
 

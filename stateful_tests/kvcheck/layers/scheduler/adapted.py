@@ -117,6 +117,10 @@ class _Numbering:
         return snapshot._replace(
             free={pool: self.pages(free) for pool, free in snapshot.free.items()},
             running={name: self.tables(tables) for name, tables in snapshot.running.items()},
+            queued_states={
+                name: (pool, *self.pages([page]))
+                for name, (pool, page) in snapshot.queued_states.items()
+            },
             counts={
                 pool: p.Counts(numbers(references, "references"), self.pages(held), free)
                 for pool, (references, held, free) in snapshot.counts.items()

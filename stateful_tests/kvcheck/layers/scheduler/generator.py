@@ -77,6 +77,8 @@ class SchedulerGenerator(Generator):
             return c.Abort(stalled.name)
         if state.awaited and not state.iteration.rows and choices.one_in(3):
             return self._land(choices)  # There is little to see while all wait for loads.
+        if state.geometry.host_pages and not state.unread and (sent := self._for_the_host(choices)):
+            return sent
         if self.crowds and not state.unread and (grower := self._grower(choices)):
             return grower
         if not state.unread and (timely := self._timely(choices)):
@@ -85,6 +87,21 @@ class SchedulerGenerator(Generator):
         if burst and not self._is_crowded() and choices.below(16) >= self._burst_ends(burst):
             return self._twin(choices, burst[-1]) if choices.below(6) else self._submit(choices)
         return None if self._is_at_rest() else c.Step()
+
+    def _for_the_host(self, choices: Choices) -> Command | None:
+        """A flush leaves a prefix in the storage alone, and the next prompt fetches it."""
+        state = self._state
+        if state.is_copying:
+            return (
+                self._catch_up(choices)
+                if choices.one_in(4 if state.iteration.rows else 2)
+                else None
+            )
+        if state.open or not state.requests or state.is_paused:
+            return None
+        if state.is_flushed:
+            return self._revisit(choices) if choices.below(4) else None
+        return c.Flush() if choices.one_in(2) else None
 
     def _grower(self, choices: Choices) -> Command | None:
         """A short prompt and a long answer, sent once all the others have been admitted."""
@@ -165,7 +182,7 @@ class SchedulerGenerator(Generator):
 
     def _catch_up(self, choices: Choices) -> Command | None:
         is_due = self._state.is_copying and not self._state.unread
-        return c.CatchUp(choices.one_of(_ARRIVALS)) if is_due else None
+        return c.CatchUp(choices.one_of(_STORED)) if is_due else None
 
     def _turn(self, choices: Choices) -> Command | None:
         state = self._state
@@ -422,4 +439,5 @@ class SchedulerGenerator(Generator):
 
 
 _ARRIVALS = (c.Arrival.WHOLE, c.Arrival.WHOLE, c.Arrival.WHOLE, *c.Arrival)
+_STORED = (*[c.Arrival.WHOLE] * 4, *[c.Arrival.HALF] * 3, c.Arrival.NOTHING)
 _PAUSE_MODES = (c.PauseMode.RETRACT, c.PauseMode.RETRACT, c.PauseMode.IN_PLACE)

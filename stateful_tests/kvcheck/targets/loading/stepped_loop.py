@@ -4,21 +4,34 @@ The loop is entered once, as it may keep results in flight in local variables. I
 greenlet and not in a thread, since the sync watch and torch's modes belong to one thread.
 """
 
+import operator
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from greenlet import getcurrent, greenlet
+
+_PADDING = 32  # Calls through native code, each of which is two native frames or more.
 
 
 class LoopEnded(Exception):
     """The engine has left its loop, though nobody asked it to."""
 
 
+def new_greenlet(run: Callable[[], object]) -> greenlet:
+    """Each of torch's errors walks up 64 native frames, and crashes if it leaves the greenlet's."""
+    return greenlet(partial(_nested, _PADDING, run))
+
+
+def _nested(depth: int, run: Callable[[], object]) -> object:
+    return operator.call(_nested, depth - 1, run) if depth else run()
+
+
 class SteppedLoop:
     def __init__(self, run: Callable[[], object]) -> None:
-        self._loop = greenlet(run)
+        self._loop = new_greenlet(run)
         self._has_gradients = torch.is_grad_enabled()
 
     def wait_for_input(self) -> Any:

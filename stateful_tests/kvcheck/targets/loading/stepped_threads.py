@@ -6,7 +6,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent
+
+from kvcheck.targets.loading.stepped_loop import new_greenlet
 
 
 class Thread:
@@ -19,7 +21,7 @@ class Thread:
     ) -> None:
         self.name = options.get("name", "")
         self.awaited: Queue | None = None
-        self._greenlet = greenlet(lambda: target(*args))
+        self._greenlet = new_greenlet(lambda: target(*args))
 
     def start(self) -> None:
         _threads.append(self)

@@ -40,7 +40,7 @@ def _draft_input(modules: Modules, bonus_tokens: Tensor) -> Any:
         bonus_tokens=bonus_tokens.to(torch.int32, copy=True),
         topk_p=zeros + 1,
         topk_index=zeros.long(),
-        hidden_states=zeros,
+        hidden_states=zeros.to(torch.bfloat16).repeat(1, modules.model.hidden_size),
     )
 
 

@@ -182,6 +182,7 @@ class SGLangScheduler(SchedulerEngine):
             sum(map(len, queues)),
             has_work=self._is_closing() or self._holds_a_failed_transfer(),
             is_copying=self._device.is_copying or self._storage.is_busy,
+            queued_states=self._states.of_queued() if self._states else {},
         )
 
     def cached(self) -> Mapping[Pool, Cached]:

@@ -12,6 +12,7 @@ from kvcheck.layers.scheduler.engine import NotePages
 from kvcheck.protocol.scheduler import Cached, Outside, Pool, Row, StateUse
 from kvcheck.sync import SyncWatch
 from kvcheck.sync.observer import suspended
+from kvcheck.targets.sglang.scheduler.messages import name_of
 from kvcheck.targets.sglang.scheduler.modules import Modules
 
 
@@ -29,6 +30,10 @@ class StateSlots:
 
     def free(self) -> list[int]:
         return list(self._allocator.free_slots.tolist())
+
+    def of_queued(self) -> dict[str, tuple[Pool, int]]:
+        slots = {req.rid: _listed(req.kv.mamba_pool_idx) for req in self._scheduler.waiting_queue}
+        return {name_of(rid): (self.pool, own[0]) for rid, own in slots.items() if own}
 
     def cached(self) -> Cached:
         core = self._scheduler.tree_cache.tree_core

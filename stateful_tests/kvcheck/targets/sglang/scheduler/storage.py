@@ -53,7 +53,9 @@ class Storage:
     def move(self, is_read: bool, pool: Any, keys: Sequence[str], indices: Tensor) -> list[bool]:
         """Whether each page was read, or written."""
         host, size = self._device.on_host[pool], pool.page_size
-        most = {Arrival.WHOLE: len(keys), Arrival.HALF: len(keys) // 2}.get(self._done, 0)
+        most = {Arrival.NOTHING: 0, Arrival.HALF: len(keys) // (2 if is_read else 1)}.get(
+            self._done, len(keys)
+        )
         moved = []
         for number, (key, slots) in enumerate(
             zip(keys, host_slots(indices, size).reshape(-1, size), strict=True)
