@@ -3,9 +3,9 @@
     ci/env python stateful_tests/benchmarks/scheduler_changes.py sglang|vllm [NAME | GROUP]...
 
 The groups are `planted` and `put-back`, which must be red, and `correct`, which must be green.
-SGLang also has a group for each of its features' parts, such as `mamba`, which runs with
-`--feature mamba,any`, and `features` for all of those. The search for a fault stops at its first finding of a kind that the release itself does not have, and
-the base then judges that. Exits 1 if any verdict is wrong.
+SGLang also has one for each part of its features, such as `mamba`, which runs with
+`--feature mamba,any`, and `features` for all of those. The search for a fault stops at its first
+finding that the release itself does not have. Exits 1 if any verdict is wrong.
 """
 
 import argparse

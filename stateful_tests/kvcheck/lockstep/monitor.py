@@ -1,7 +1,6 @@
 """The one way into a target's code: under the sync watch, with its exceptions caught."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +40,7 @@ class Monitor:
         try:
             if not self.watches:
                 return function(*args, **kwargs)
-            with pinned.late() if self.runs_late else nullcontext([]) as rewritten, self.watch:
+            with pinned.late(self.runs_late) as rewritten, self.watch:
                 result = function(*args, **kwargs)
         except CheckError:
             raise

@@ -118,7 +118,7 @@ class _Numbering:
             free={pool: self.pages(free) for pool, free in snapshot.free.items()},
             running={name: self.tables(tables) for name, tables in snapshot.running.items()},
             queued_states={
-                name: (pool, *self.pages([page]))
+                name: (pool, self.pages([page])[0])
                 for name, (pool, page) in snapshot.queued_states.items()
             },
             counts={

@@ -73,6 +73,8 @@ class SchedulerGenerator(Generator):
     def _step(self, choices: Choices) -> Command | None:
         """A client gives up on a request that has stalled, so that it hides nothing else."""
         state = self._state
+        if state.geometry.transfer and not (state.terms.context or state.requests):
+            self.crowds |= choices.one_in(3)  # A decode server admits warily, and seldom retracts.
         if (stalled := state.stalled) is not None and not stalled.is_aborted:
             return c.Abort(stalled.name)
         if state.awaited and not state.iteration.rows and choices.one_in(3):
@@ -246,6 +248,12 @@ class SchedulerGenerator(Generator):
         unit = max(size, 4)
         have_run = [r for r in islice(reversed(state.requests.values()), _RECENT * 2) if r.furthest]
         given = [r.prompt for r in have_run if isinstance(r.options, c.Submit)]
+        if (
+            have_run
+            and choices.one_in(4)
+            and (turn := self._follow(choices, choices.one_of(have_run)))
+        ):
+            return turn
         if not given or choices.one_in(3):
             most = min(6 * unit, min(map(self._longest, state.pools)) // 2)
             prompt = spell(self._unshared(choices.between(1, max(1, most))))
@@ -363,10 +371,10 @@ class SchedulerGenerator(Generator):
     def _unshared(self, length: int) -> tuple[Tokens, ...]:
         return (Tokens(_PROMPT_TOKENS + len(self._state.requests) % 64, length),)
 
-    def _follow(self, choices: Choices) -> Command | None:
+    def _follow(self, choices: Choices, earlier: Request | None = None) -> Command | None:
         if self._is_crowded() or not self._state.requests:
             return None
-        earlier, size = self._earlier(choices), self._state.geometry.page_size
+        earlier, size = earlier or self._earlier(choices), self._state.geometry.page_size
         more = choices.one_of((1, 0, choices.between(1, size + 2)))
         length = len(earlier.prompt) + len(earlier.answer) + more
         if length > self._longest(self._state.pools[0]) - bool(self._state.terms.context):

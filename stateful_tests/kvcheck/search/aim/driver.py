@@ -39,7 +39,7 @@ class AimedRun(Driver):
     corpus: tuple[Trace, ...] = ()
 
     def configurations(self, loaded: LoadedTarget, selection: Selection) -> list[Configuration]:
-        """A rare feature has old faults, which take long to tell from new ones. It must be named."""
+        """A rare feature is drawn only if it is named, as its old faults take long to excuse."""
         named = {f for f in Feature if any(goal.hints.names(f) for goal in self.goals)}
         aimed = []
         for each in loaded.configurations(selection):

@@ -62,7 +62,7 @@ _is_late = False
 
 
 @contextmanager
-def late() -> Iterator[list[Sync]]:
+def late(is_on: bool) -> Iterator[list[Sync]]:
     """For one call of a target. Afterwards the list has each upload whose source was rewritten.
 
     Outside it every download shows, since the checker reads the target only after the device.
@@ -72,7 +72,7 @@ def late() -> Iterator[list[Sync]]:
     for copy in reversed(_pending):
         if isinstance(copy, _Download) and not copy.done:
             copy.host[...] = copy.hidden
-    _is_late = True
+    _is_late = is_on
     try:
         yield _rewritten
     finally:

@@ -66,7 +66,7 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
         DrawnSetting("priority_scheduling_preemption_threshold", ("0",), 3, feature=priority),
         DrawnSetting("speculative_num_steps", ("2", "3", "4"), 4, 3, Feature.SPECULATION),
         DrawnSetting("hicache_write_policy", (), 3, 2, host),
-        DrawnSetting(STORAGE, _ON, 2, feature=host),
+        DrawnSetting(STORAGE, _ON, 3, 2, host),
         DrawnSetting("hicache_storage_prefetch_policy", (), 3, 2, host),
         DrawnSetting("num_reserved_decode_tokens", ("0", "1", "8"), 4, 3, transfer),
         DrawnSetting("disaggregation_decode_extra_slots", ("2", "0"), 4, feature=transfer),
