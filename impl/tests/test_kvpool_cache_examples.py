@@ -300,3 +300,12 @@ def test_a_tree_10000_nodes_deep_is_dropped(device):
     del _, deepest
     gc.collect()
     assert slots() is None
+
+
+def test_runs_can_be_listed_along_one_path(build):
+    cache = build()
+    for last in (1, 2):
+        cache.finish(prefilled(cache, [*TEXT[:4], *[last] * 4]))
+    assert len(list(cache.cached_runs())) == 3
+    along = cache.cached_runs(along=[*TEXT[:4], *[2] * 5])
+    assert [run.tokens for run in along] == [TEXT[:4], [2] * 4]

@@ -8,7 +8,7 @@ from kvoracle.scheduler import commands as c
 from kvoracle.scheduler.groups import ChunkedLocal, FullAttention, Pool, SlidingWindow
 from kvoracle.scheduler.observed import Cached, Ending, Output, Row, Snapshot, Terms
 from kvoracle.scheduler.oracle import SchedulerOracle
-from kvoracle.scheduler.progress import LATE_ROWS, PATIENCE
+from kvoracle.scheduler.progress import COPYING_PATIENCE, LATE_ROWS, PATIENCE
 from kvoracle.tokens import Tokens
 
 POOL = Pool("full", 32, 1)
@@ -297,3 +297,34 @@ def test_computing_the_same_again_and_again_is_a_livelock():
 def test_what_no_client_can_do(command, reason):
     with pytest.raises(Illegal, match=reason):
         Script().oracle.check(command)
+
+
+def test_a_late_step_may_find_other_slots_only_if_they_hold_the_same():
+    script = Script()
+    row = script.row(0, 3)
+    assert script.step(row) == []
+    oracle = script.oracle
+    oracle.restore(POOL, [9], oracle.memory.read(POOL, [2]))
+    oracle.reread(row, (np.array([1, 9, 3]),))
+    with pytest.raises(Violation, match=r"stream\.unordered(?s:.*)a\[2\]"):
+        oracle.reread(row, (np.array([1, 2, 9]),))
+
+
+def test_a_copy_from_the_host_writes_no_padding():
+    with pytest.raises(Violation, match=r"page\.invalid"):
+        Script().oracle.restore(POOL, [0], np.array([5]))
+
+
+def test_copies_excuse_a_wait_but_not_for_ever():
+    oracle, iterations = Script().oracle, 0
+    while not list(oracle.end(Snapshot({POOL: EVERY_PAGE}, {}, is_copying=True), dict)):
+        iterations += 1
+    assert iterations == COPYING_PATIENCE + PATIENCE - 1
+
+
+def test_only_a_request_that_has_run_may_wait_with_a_state():
+    script, snapshot = Script(), Snapshot({POOL: []}, {}, queued_states={"a": (POOL, 7)})
+    with pytest.raises(Violation, match=r"refusal\.changed_state"):
+        script.oracle.inspect(snapshot)
+    script.step(script.row(0, 3))
+    script.oracle.inspect(snapshot)

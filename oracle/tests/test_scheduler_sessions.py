@@ -59,3 +59,9 @@ def test_a_session_may_keep_pages_until_it_is_closed():
     oracle.send(c.Close("s"))
     with pytest.raises(properties.PageLeaked):
         idle()
+
+
+@pytest.mark.parametrize(("history", "names"), [(3, ["refusal.needless"]), (20, [])])
+def test_a_session_excuses_a_refusal_only_by_the_room_that_it_takes(history, names):
+    (oracle := in_a_turn()).sessions["s"].history = bytes(history)
+    assert [each.name for each in oracle.receive(Output("a", (), Ending.NO_ROOM))] == names
