@@ -11,6 +11,7 @@ from kvcheck.model.configuration import Configuration, DrawnSetting, Setup
 from kvcheck.sync.observer import suspended
 from kvcheck.targets.loading.release import Release
 from kvcheck.targets.sglang import kernels
+from kvcheck.targets.sglang.allocators import KVPOOL
 from kvcheck.targets.sglang.blame import blamed
 from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.cache.server_setup import core_of
@@ -59,8 +60,10 @@ class SchedulerLayer:
         features = [Feature.OVERLAP, Feature.PRIORITY, Feature.STREAMING, Feature.SPECULATION]
         features += [Feature.MAMBA] if configuration.variant is Variant.SINGLE else []
         if device == "cpu":  # These need streams on which work runs late.
-            has_tree = dict(configuration.options)["cache"] == catalog.UNIFIED
-            features += [Feature.HOST, Feature.TRANSFER] if has_tree else [Feature.TRANSFER]
+            options = dict(configuration.options)
+            features += [Feature.HOST] if options["cache"] == catalog.UNIFIED else []
+            # The drop-in refuses to serve a decode server.
+            features += [Feature.TRANSFER] if options.get("allocator") != KVPOOL else []
         return tuple(features)
 
     def drawn_settings(self, variant: Variant, page_size: int) -> tuple[DrawnSetting, ...]:
