@@ -48,7 +48,8 @@ def draw_geometry(configuration: Configuration, choices: Choices) -> Geometry:
     flags = {feature.value: True for feature in features if feature is not Feature.HOST}
     host_pages = host_swa_pages = 0
     if Feature.HOST in features:
-        host_pages = choices.one_of((2 * pages, pages + 1, 4 * pages))
+        # A small one is soon full of pages that running requests have locked.
+        host_pages = choices.one_of((2 * pages, pages + 1, 4 * pages, max(2, pages // 3)))
         host_swa_pages = -(-host_pages * swa_pages // pages)
     return Geometry(
         configuration.variant, size, pages, swa_pages, window, host_pages, host_swa_pages, **flags

@@ -119,4 +119,5 @@ class SchedulerLayer:
         return name in self.modules.flags or name in (*settings.OF_THE_MODEL, settings.STORAGE)
 
     def _choices(self, name: str) -> tuple[str, ...]:
-        return tuple(self.modules.flags[name].choices or ())
+        """Without "auto", which is what a sequence gets that leaves the setting alone."""
+        return tuple(each for each in self.modules.flags[name].choices or () if each != "auto")

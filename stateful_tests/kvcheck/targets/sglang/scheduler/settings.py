@@ -74,10 +74,11 @@ def drawn(page_size: int, has_window: bool) -> list[DrawnSetting]:
         DrawnSetting("disaggregation_decode_radix_cache_prompt_only", _ON, 8, feature=transfer),
     ]
     if not has_window:  # A request seldom lives to see SGLang's own chunk and interval.
-        mamba, interval = Feature.MAMBA, -(-8 // page_size) * page_size
+        mamba = Feature.MAMBA
+        intervals = tuple(str(-(-tokens // page_size) * page_size) for tokens in (8, 4, 2, 4, 16))
         settings += [
             DrawnSetting("mamba_chunk_size", ("4", "2", "8"), 16, 15, mamba),
-            DrawnSetting("mamba_track_interval", (str(interval), str(2 * interval)), 8, 7, mamba),
+            DrawnSetting("mamba_track_interval", intervals, 8, 7, mamba),
             DrawnSetting("max_mamba_cache_size", ("12", "6", "8", "10", "16", "20"), 4, 3, mamba),
             DrawnSetting("mamba_radix_cache_strategy", (), 8, 7, mamba),
             DrawnSetting(OFFLOAD, _ON, 3, feature=transfer),
