@@ -45,6 +45,12 @@ def pytest_configure(config):
             raise pytest.UsageError("--device cuda needs a GPU, and torch finds none")
 
 
+def pytest_itemcollected(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"freetoken", "sglang", "vllm"} and not marks & {"browser", "slow"}:
+        item.add_marker("engines")
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--device") == "cpu":
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("cuda")])
@@ -54,7 +60,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter, config):
     """xdist does not count what its workers deselect, and no test may be left out silently."""
     expression = config.getoption("markexpr")
-    left_out = [f"-m {name}" for name in ("browser", "slow") if f"not {name}" in expression]
+    marks = "engines", "browser", "slow"
+    left_out = [f"-m {name}" for name in marks if f"not {name}" in expression]
     left_out += ["--device cuda"] if config.getoption("--device") == "cpu" else []
     if left_out:
         terminalreporter.write_line(f"Not run: the tests that take {', '.join(left_out)}")

@@ -29,7 +29,7 @@ class Model:
         self.window = window
         self.texts, self.steps, self.histories, self.answered = {}, {}, {}, {}
         self.slots, self.saved, self.loads = defaultdict(dict), [None], {}
-        self.open, self.complaints = set(), []
+        self.open, self.refused, self.complaints = set(), set(), []
 
     def ask(self, step):
         before = self.histories.get(getattr(step, "session", None), [])
@@ -49,6 +49,7 @@ class Model:
         self.complaints += [] if name in self.open else [f"{name} gets output after its end"]
         self.answered[name] += len(output.tokens)
         self.open -= {name} if output.ending else set()
+        self.refused |= {name} if output.ending == "refused" else set()
         if output.ending in ("finished", "stopped") and session:
             self.histories[session] = self.texts[name][: self.answered[name]]
 
@@ -134,8 +135,9 @@ def serve(engine, trace):
                 model.complaints.append(f"SGLang raises {what}")
         if model.complaints:
             return model.complaints[0]
-    waiting = model.open - model.loads.keys()
-    return f"{min(waiting)} never ends" if waiting else "all is served"
+    if waiting := model.open - model.loads.keys():
+        return f"{min(waiting)} never ends"
+    return f"{min(model.refused)} is refused" if model.refused else "all is served"
 
 
 loaded = LoadedTarget(load_target(sys.argv[1], "cpu"))

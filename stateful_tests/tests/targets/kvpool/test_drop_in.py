@@ -27,9 +27,13 @@ def test_sglangs_caches_accept_it(tmp_path):
         "--steps=3000",
         "--seed=1",
     )
-    assert (done.returncode, done.report["steps"], done.report["findings"]) == (0, 3000, [])
+    assert (done.returncode, done.report["steps"]) == (0, 3000)
+    for finding in done.report["findings"]:  # SGLang's decode server loses some reuse.
+        assert finding["category"] == "waste"
+        assert kvcheck(tmp_path, "replay", finding["trace"], LATEST, *ITS_OWN).returncode == 1
 
 
+ITS_OWN = "-o", "allocator=sglang", "--fail-on-waste"
 LEVEL, DEBUG = "SGLANG_INVARIANT_CHECK", "SGLANG_DEBUG_MEMORY_POOL"
 EVERY_EMPTY_FREE = """
 for empty in torch.empty(0), torch.empty(0, dtype=torch.bool), torch.empty(0, 2):

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.sglang
 LATEST = "sglang==1.0.1"
 ONE_CACHE = "--layer", "cache", "--variant", "hybrid", "--page-size", 2, "--seed", 1
 UNIFIED = "srt/mem_cache/unified_radix_cache.py"
+SWA_COMPONENT = "srt/mem_cache/unified_cache/components/swa.py"
 KERNELS = "kernels/ops/memory/allocator.py"
 OLD_MODULE = "srt/mem_cache/hi_mamba_radix_cache.py"
 HEADER = "kvcheck-trace 1\nvariant hybrid\npage-size 2\npages 1\nswa-pages 1\n"
@@ -37,6 +38,16 @@ def test_a_cache_that_stops_matching_fails_against_the_base(checkout, tmp_path):
     done = kvcheck(tmp_path, "run", ".", "--base", LATEST, *ONE_CACHE, "--steps", 500)
     assert done.returncode == 1, done.stdout + done.stderr
     assert ("match.short", "match_prefix") in found(done)
+
+
+def test_a_checkpoint_that_forgets_a_decode_servers_floor_fails(checkout, tmp_path):
+    """SGLang's #30845, put back. Only preallocation gives a checkpoint a floor."""
+    floor = "self.component_type, req.kv.get_evicted_seqlen(self.window_sub_pool)\n        )\n\n"
+    old = f"{floor}        # A recurrent checkpoint"
+    checkout.edit(SWA_COMPONENT, old, old.replace("pool)", "pool) * is_finished"))
+    done = kvcheck(tmp_path, "run", ".", "--base", LATEST, *ONE_CACHE, "--steps", 1000)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "preallocate" in (tmp_path / done.report["findings"][0]["trace"]).read_text()
 
 
 def test_a_broken_fused_kernel_fails_and_an_old_modules_name_hides_nothing(checkout, tmp_path):
@@ -62,7 +73,8 @@ def test_a_stand_in_is_never_listed_as_a_kernel_that_ran(tmp_path):
 
 
 def test_a_layer_that_the_base_has_and_the_target_lacks_is_not_a_pass(tmp_path):
-    done = kvcheck(tmp_path, "run", "sglang==0.5.13", "--base", LATEST, "--variant", "hybrid")
+    shape = "--variant", "hybrid", "--page-size", 2, "--steps", 50
+    done = kvcheck(tmp_path, "run", "sglang==0.5.13", "--base", LATEST, *shape)
     assert done.returncode == 2
     assert "the cache layer's hybrid variant can be checked in --base" in done.stderr
 

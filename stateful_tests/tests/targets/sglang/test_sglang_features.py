@@ -1,4 +1,4 @@
-"""SGLang's scheduler with recurrent state, sessions and drafts."""
+"""SGLang's scheduler with states, sessions, drafts, a host tier, and as a decode server."""
 
 import pytest
 
@@ -8,27 +8,71 @@ pytestmark = pytest.mark.sglang
 
 LATEST = "sglang==1.0.1"
 TRACES = sorted((ROOT / "stateful_tests/traces/sglang-features").glob("*.trace"))
-DIRECTLY = {
-    "aborted-turn-stays": "b is given tokens that its client never sent",
-    "aborted-turn-with-a-state": "SGLang raises for a _VirtualNode",
-    "close-frees-a-running-turn": "a is given tokens that its client never sent",
-    "dfs-weight-meets-a-session": "SGLang raises for a _VirtualNode",
-    "sessions-hold-every-row": "c never ends",
-    "sessions-pin-the-pool": "c never ends",
-    "state-off-the-page-grid": "c starts at 12 from the state after 15",
-    "state-past-a-mixed-decode": "c starts at 3 from the state after 4",
-    "turn-reads-past-the-drafts": "b reads an unwritten slot at 6",
+# What a script with no oracle says of each, and the older releases that have it too.
+BOTH, LAST, NONE = ("0.5.20", "0.5.23"), ("0.5.23",), ()
+KNOWN = {
+    "aborted-turn-stays": ("b is given tokens that its client never sent", BOTH),
+    "aborted-turn-with-a-state": ("SGLang raises for a _VirtualNode", NONE),
+    "answer-counted-twice": ("a never ends", BOTH),
+    "backups-hold-every-state": ("SGLang raises StateSlotsExhausted", LAST),
+    "close-frees-a-running-turn": ("a is given tokens that its client never sent", NONE),
+    "dfs-weight-meets-a-session": ("SGLang raises for a _VirtualNode", BOTH),
+    "loaded-turn-frees-its-row": ("SGLang raises RuntimeError('expand(", NONE),
+    "preallocation-never-fits": ("a never ends", NONE),
+    "preempted-turn-keeps-its-row": ("SGLang raises RuntimeError('alloc_req_slots", BOTH),
+    "prefetch-meets-a-session": ("SGLang raises for a _VirtualNode", BOTH),
+    "retracted-state-one-ahead": ("b starts at 29 from the state after 30", BOTH),
+    "retracted-turn-loses-its-backup": ("SGLang raises AssertionError()", NONE),
+    "second-turn-on-a-decode-server": ('SGLang raises AssertionError("session_id=', LAST),
+    "sessions-hold-every-row": ("c never ends", BOTH),
+    "sessions-pin-the-pool": ("c never ends", BOTH),
+    "state-off-the-page-grid": ("c starts at 12 from the state after 15", BOTH),
+    "state-past-a-mixed-decode": ("c starts at 3 from the state after 4", NONE),
+    "turn-after-an-aborted-load": ("c is refused", LAST),
+    "turn-reads-past-the-drafts": ("b reads an unwritten slot at 6", BOTH),
+    "window-tail-never-sent": ("b reads an unwritten slot at 3", BOTH),
+    "write-back-finds-no-room": ("SGLang raises RuntimeError('Out of memory", BOTH),
 }
 
 
 def test_the_known_faults_show():
-    assert set(output_of("support/replay_many.py", LATEST, *TRACES)) == set(DIRECTLY)
+    assert set(output_of("support/replay_many.py", LATEST, *TRACES)) == set(KNOWN)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", BOTH)
+def test_older_releases_have_them_too(release):
+    traces = [trace for trace in TRACES if release in KNOWN[trace.stem][1]]
+    shown = output_of("support/replay_many.py", f"sglang=={release}", *traces)
+    assert shown == [trace.stem for trace in traces]
 
 
 @pytest.mark.slow
 def test_they_are_confirmed_with_no_oracle():
     said = output_of("direct/scheduler_features.py", LATEST, *TRACES)
-    assert dict(line.split(": ") for line in said) == DIRECTLY
+    for trace, line in zip(TRACES, said, strict=True):
+        assert line.startswith(f"{trace.stem}: {KNOWN[trace.stem][0]}")
+
+
+def test_every_defect_is_in_the_manual():
+    manual = (ROOT / "docs/findings.md").read_text()
+    assert [name for name in KNOWN if f"`{name}`" not in manual] == []
+
+
+def test_any_draws_other_features_beside_the_named_one(tmp_path):
+    search = "--layer", "scheduler", "--variant", "single", "--page-size", 2, "--steps", 500
+    run = "run", LATEST, *search, "--seed", 1, "-o", "core=python", "--feature"
+    alone, beside = (kvcheck(tmp_path, *run, each).report for each in ("host", "host,any"))
+    in_flight = "request ends with a step in flight"
+    assert alone["situations"].get(in_flight, 0) == 0 < beside["situations"][in_flight]
+    assert beside["situations"]["copy from the host"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["features-put-back", "transfer"])
+def test_planted_faults_are_red(part):
+    lines = output_of("benchmarks/scheduler_changes.py", "sglang", part)
+    assert {line.split()[0] for line in lines} == {"right"}
 
 
 def test_states_and_drafts_hold_without_mixed_chunks(tmp_path):

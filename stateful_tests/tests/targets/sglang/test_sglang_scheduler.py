@@ -88,7 +88,7 @@ def test_a_verdict_does_not_lean_on_sglangs_idle_check(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("allocator", ["sglang", "kvpool"])
 def test_the_latest_release_only_stalls_where_a_pool_is_tight(allocator, tmp_path):
-    shape = "--variant", "hybrid", "--page-size", 1, "--page-size", 4
+    shape = "--variant", "hybrid", "--page-size", 1, "--page-size", 4, "--feature", "overlap"
     done = kvcheck(
         tmp_path, "run", LATEST, *LAYER, *shape, "-o", f"allocator={allocator}", "--steps", 900
     )
@@ -96,6 +96,12 @@ def test_the_latest_release_only_stalls_where_a_pool_is_tight(allocator, tmp_pat
     assert all("tight for it" in finding["places"][0] for finding in done.report["findings"])
     assert done.report["launches"] > done.report["steps"]
     assert done.report["situations"]["request ends with a step in flight"] > 0
+
+
+def test_the_drop_in_has_no_decode_server(tmp_path):
+    run = "run", LATEST, *LAYER, "--variant", "hybrid", "--page-size", 2, "-o", "allocator=kvpool"
+    done = kvcheck(tmp_path, *run, "--feature", "transfer")
+    assert (done.returncode, "no transfer feature" in done.stderr) == (2, True), done.stderr
 
 
 @pytest.mark.parametrize("feature", ["", "feature overlap\n"])

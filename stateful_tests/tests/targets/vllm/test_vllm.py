@@ -24,6 +24,7 @@ SPANS = {
     "partial-hit-needs-more-blocks": ("0.36.0", "0.36.0"),
     "mamba-prompts-preempt-each-other": ("0.36.0", "0.36.0"),
     "load-reserves-for-drafts": ("0.36.0", "0.36.0"),
+    "padded-drafts-exceed-the-budget": ("0.36.0", "0.36.0"),
     "window-given-up-in-flight": ("0.19.1", "0.25.1"),
     "load-into-a-block-in-flight": ("0.19.1", "0.23.0"),
     "window-charged-too-little": ("0.20.0", "0.20.0"),
@@ -36,6 +37,7 @@ DIRECTLY = {
     "partial-hit-needs-more-blocks": "a never ends",
     "mamba-prompts-preempt-each-other": "a never ends; b never ends",
     "load-reserves-for-drafts": "a never ends",
+    "padded-drafts-exceed-the-budget": "b never ends",
     "window-charged-for-the-whole-prompt": "all is served",
 }
 

@@ -84,7 +84,7 @@ class Sender:
 class _Manager:
     supports_host_destination = False
     enable_deferred_decode_kv_release = True
-    clear_deferred_abort_state = submit_prefill_recompute = nothing
+    register_deferred_abort_room = clear_deferred_abort_state = submit_prefill_recompute = nothing
 
     def __init__(self, kv_args: Any, *more: object) -> None:
         self.kv_args = kv_args

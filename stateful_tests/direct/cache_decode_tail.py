@@ -1,9 +1,9 @@
-"""Calls SGLang directly, with no oracle: a decode server's SWA tail, under a bigram key.
+"""Calls SGLang directly, with no oracle: a decode server's SWA tail.
 
-The tail is measured from the prompt's end, and the key can end a page before that. The cached key
+The tail is measured from the prompt's end, and the key ends at a page's before that. The cached key
 then has less than a window live. This shows what follows from it.
 
-python stateful_tests/direct/cache_bigram_tail.py sglang==1.0.1 [python|rust]
+python stateful_tests/direct/cache_decode_tail.py sglang==1.0.1 [python|rust]
 """
 
 import sys
@@ -17,7 +17,7 @@ from objects import common, release, server
 from kvcheck import SyncWatch
 from kvoracle import Geometry, Variant
 
-PAGE, WINDOW, PAGES = 4, 7, 16
+PAGE, WINDOW, PAGES = 4, 6, 16
 CORE = sys.argv[2] if len(sys.argv) > 2 else None
 
 decode = release.module("srt.disaggregation.decode")
@@ -102,3 +102,4 @@ with SyncWatch(emulate=True):  # Only so that "cuda" exists.
     show(16, bigram=False)
     show(16, bigram=True)
     show(17, bigram=True)
+    show(11, bigram=False)
