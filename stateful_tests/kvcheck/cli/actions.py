@@ -40,13 +40,11 @@ from kvoracle.properties import CrashDied, CrashHang
 
 def search(settings: Settings, command: str) -> int:
     drivers = {"run": Run(), "soak": Soak(settings.depth), "explore": Explore(settings.depth)}
-    plan, out = (
-        with_change(plan_of(settings, drivers[command]), settings),
-        settings.out or DEFAULT_OUT,
-    )
+    plan, out = plan_of(settings, drivers[command]), settings.out or DEFAULT_OUT
     updated = settings.baseline if settings.update_baseline else None
     _check_outputs(settings, out / "any.trace", updated)
     check_nothing_lost(plan)
+    plan = with_change(plan, settings)
     traces = TraceFolder(out)
     with progress_display(plan.budget) as show:
         if (count := settings.jobs or 1) > 1:

@@ -30,6 +30,7 @@ class Shares:
             self.weights = _fixed_work(costs, budget.work)
             self.steps_left = dict(self.weights)
             self.steps = sum(self.steps_left.values())
+        self.steps_expected = self.steps  # For the progress display.
         self.fair_share = self.steps / len(costs)
 
 

@@ -49,7 +49,7 @@ class SearchLoop:
             Counter[Configuration](),
         )
         for number, task in enumerate(driver.tasks(shares, so_far)):
-            self.steps_due = shares.steps
+            self.steps_due = shares.steps_expected
             chosen, steps_before = task.configuration, so_far.steps
             steps_left = shares.steps_left[chosen]
             task.step_count = min(task.step_count, steps_left, shares.steps - steps_before)

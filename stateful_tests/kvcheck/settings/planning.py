@@ -18,6 +18,8 @@ from kvcheck.search.worker import TargetSpec
 from kvcheck.settings.declaration import Settings
 from kvcheck.targets import DEFAULT
 
+_MOST_AIMED_AT = 5000  # Statements. A change beyond that, such as a release, is everywhere.
+
 
 def target_of(settings: Settings) -> TargetSpec:
     hang_seconds = settings.hang_seconds or TargetSpec.hang_seconds
@@ -50,10 +52,11 @@ def with_change(plan: Plan, settings: Settings) -> Plan:
         return plan
     change = find_change(plan.base)
     plan = replace(plan, target=replace(plan.target, change=change))
-    goals = goals_of(change)
+    is_small = 0 < sum(map(len, change.python.values())) <= _MOST_AIMED_AT
     # No line tells what runs native code or reads data.
-    if not isinstance(plan.driver, Run) or not goals or change.native or change.has_data:
+    if not isinstance(plan.driver, Run) or not is_small or change.native or change.has_data:
         return plan
+    goals = goals_of(change)
     # A seed would not repeat if earlier runs had a say in it.
     usual = cache_directory() / "corpus" if settings.seed is None else None
     corpus = (root := settings.corpus or usual) and root / change.project.name

@@ -92,6 +92,9 @@ class SchedulerGenerator(RequestGenerator):
         if not state.requests or state.is_paused:
             return None
         if state.open:
+            if self._has_filled_the_host and state.iteration.rows:
+                self._has_filled_the_host = False
+                return self._return_to_an_ended(choices)
             if self._awaits_a_flush or not (state.iteration.rows and choices.one_in(_LULL_ODDS)):
                 return None
             self._awaits_a_flush = True
@@ -99,8 +102,9 @@ class SchedulerGenerator(RequestGenerator):
         is_due, self._awaits_a_flush = self._awaits_a_flush, False
         if state.is_flushed:
             if state.geometry.host_pages < state.geometry.pages and choices.below(3):
+                self._has_filled_the_host = True
                 return self._host_filler(choices)
-            return self._revisit(choices) if choices.below(4) else None
+            return self._return_to_an_ended(choices) if choices.below(4) else None
         return c.Flush() if is_due or choices.one_in(2) else None
 
     def _timely(self, choices: Choices) -> Command | None:

@@ -28,6 +28,7 @@ class RequestGenerator(Generator):
         self._most_open = state.geometry.row_count
         self._is_prefill_heavy = False  # Long prompts and short answers.
         self._awaits_a_flush = False  # No request is sent meanwhile.
+        self._has_filled_the_host = False
 
     def _submit(self, choices: Choices) -> Command | None:
         if self._is_crowded():
@@ -102,6 +103,17 @@ class RequestGenerator(Generator):
             cut = choices.one_of((len(earlier), choices.between(0, len(earlier) // size) * size))
             more = choices.one_of((1, choices.between(1, unit + 1)))
             prompt = earlier[:cut] + bytes([choices.below(_PROMPT_TOKENS)]) * more
+        return self._submission(stretches(prompt), self._options(choices))
+
+    def _return_to_an_ended(self, choices: Choices) -> Command:
+        """It goes on from a prompt that was computed whole, so that a lower tier may have it."""
+        latest = islice(reversed(self._state.requests.values()), 4 * _RECENT)
+        ended = [r for r in latest if r.stage is Stage.ENDED and isinstance(r.options, c.Submit)]
+        given = [request.prompt for request in ended if request.furthest >= len(request.prompt)]
+        if not given or choices.one_in(4):
+            return self._revisit(choices)
+        more = bytes([choices.below(_PROMPT_TOKENS)])
+        prompt = max(choices.some_of(given, 2), key=len) + more
         return self._submission(stretches(prompt), self._options(choices))
 
     def _long(self, choices: Choices) -> Command:

@@ -153,6 +153,8 @@ class _Budget:
         if math.isfinite(self._work):
             done = sum(steps * self._cost(c) for c, steps in so_far.steps_by_configuration.items())
             self._shares.steps = so_far.steps + (self._work - done) // self._cost(configuration)
+            if done:
+                self._shares.steps_expected = so_far.steps * self._work / done
 
     def _cost(self, configuration: Configuration) -> float:
         return self._shares.costs[configuration] * layer_named(configuration.layer).step_cost

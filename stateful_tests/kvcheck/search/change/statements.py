@@ -3,9 +3,11 @@
 import ast
 import io
 import tokenize
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from difflib import SequenceMatcher
+from itertools import accumulate
 from typing import NamedTuple
 
 MODULE = "<module>"
@@ -34,8 +36,9 @@ def changed_statements(old: bytes, new: bytes, name: str) -> list[Statement]:
         removed, following = list(before.values())[first_old], after.get(numbers[first], "")
         ended_block = first > 0 and (not following or _indent(following) < _indent(removed))
         touched.add(numbers[first - ended_block])
-    found = (next((s for last, s in spans if last >= line), None) for line in sorted(touched))
-    return [statement for statement in dict.fromkeys(found) if statement]
+    ends = list(accumulate((last for last, _ in spans), max))
+    found = (bisect_left(ends, line) for line in sorted(touched))
+    return list(dict.fromkeys(spans[index][1] for index in found if index < len(spans)))
 
 
 def is_same_code(old: bytes, new: bytes) -> bool:
@@ -87,6 +90,14 @@ def _is_docstring(node: ast.AST) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
+def _docstrings(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for node in body:
+        if _is_docstring(node):
+            yield node
+        for block in blocks_of(node):
+            yield from _docstrings(block)
+
+
 def _code_lines(source: bytes) -> dict[int, str]:
     """By number, without comments, docstrings and blank lines."""
     lines = dict(enumerate((line.decode(errors="replace") for line in source.splitlines()), 1))
@@ -94,10 +105,9 @@ def _code_lines(source: bytes) -> dict[int, str]:
         for token in tokenize.tokenize(io.BytesIO(source).readline):
             if token.type == tokenize.COMMENT:
                 lines[token.start[0]] = token.line[: token.start[1]]
-        for node in ast.walk(ast.parse(source)):
-            is_alone = _is_docstring(node) and _indent(lines[node.lineno]) == node.col_offset  # type: ignore[attr-defined]
-            if is_alone:
-                lines |= dict.fromkeys(range(node.lineno, node.end_lineno + 1), "")  # type: ignore[attr-defined]
+        for node in _docstrings(ast.parse(source).body):
+            if _indent(lines[node.lineno]) == node.col_offset:  # No code shares its line.
+                lines |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), "")
     return {n: line.rstrip().removeprefix("\ufeff") for n, line in lines.items() if line.strip()}
 
 

@@ -42,9 +42,12 @@ def test_a_cache_that_stops_matching_fails_against_the_base(checkout, tmp_path):
 
 def test_a_checkpoint_that_forgets_a_decode_servers_floor_fails(checkout, tmp_path):
     """SGLang's #30845, put back. Only preallocation gives a checkpoint a floor."""
-    floor = "self.component_type, req.kv.get_evicted_seqlen(self.window_sub_pool)\n        )\n\n"
-    old = f"{floor}        # A recurrent checkpoint"
-    checkout.edit(SWA_COMPONENT, old, old.replace("pool)", "pool) * is_finished"))
+    floor = "req.kv.get_evicted_seqlen(self.window_sub_pool)"
+    rest = "\n        )\n\n        # A recurrent checkpoint"
+    checkout.edit(SWA_COMPONENT, floor + rest, f"{floor} * is_finished{rest}")
+    frees, passes = "self._free_out_of_window_slots(req, pre_len)", "insert_params.set_evicted"
+    if_it_rises = f"before = {floor}; {frees}\n        if {floor} > before: {passes}"
+    checkout.edit(SWA_COMPONENT, f"{frees}\n        {passes}", if_it_rises)
     done = kvcheck(tmp_path, "run", ".", "--base", LATEST, *ONE_CACHE, "--steps", 1000)
     assert done.returncode == 1, done.stdout + done.stderr
     assert "preallocate" in (tmp_path / done.report["findings"][0]["trace"]).read_text()

@@ -76,7 +76,7 @@ def test_only_a_releases_python_is_kept():
 
 
 def test_a_search_exercises_every_feature_and_raises_no_false_alarm(tmp_path):
-    done = kvcheck(tmp_path, "run", LATEST, "--steps", 9000, "--seed", 1, "--html", "report.html")
+    done = kvcheck(tmp_path, "run", LATEST, "--steps", 18000, "--seed", 1, "--html", "report.html")
     assert done.report["not_exercised"] == {}, done.stderr
     missed = {name for name, count in done.report["situations"].items() if not count}
     # vLLM's core does neither of the first two. The third is rare, and has a test of its own.

@@ -119,5 +119,6 @@ class SchedulerLayer:
         return name in self.modules.flags or name in (*settings.OF_THE_MODEL, settings.STORAGE)
 
     def _choices(self, name: str) -> tuple[str, ...]:
-        """Without "auto", which is what a sequence gets that leaves the setting alone."""
-        return tuple(each for each in self.modules.flags[name].choices or () if each != "auto")
+        """Without the default, which a sequence gets that leaves the setting alone."""
+        flag = self.modules.flags[name]
+        return tuple(each for each in flag.choices or () if each != flag.default)
