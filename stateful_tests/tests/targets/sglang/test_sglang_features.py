@@ -26,6 +26,7 @@ KNOWN = {
     "second-turn-on-a-decode-server": ('SGLang raises AssertionError("session_id=', LAST),
     "sessions-hold-every-row": ("c never ends", BOTH),
     "sessions-pin-the-pool": ("c never ends", BOTH),
+    "short-restore-stays-locked": ("c never ends", LAST),
     "state-off-the-page-grid": ("c starts at 12 from the state after 15", BOTH),
     "state-past-a-mixed-decode": ("c starts at 3 from the state after 4", NONE),
     "turn-after-an-aborted-load": ("c is refused", LAST),
