@@ -27,16 +27,6 @@ def arguments(**values: object) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in values.items())
 
 
-def literal(text: str) -> object:
-    words = {"true": True, "false": False, "none": None}
-    for kind in (int, float) if text[-1:].isdecimal() else ():
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    return words.get(text, text)
-
-
 def require(
     geometry: Geometry, features: set[Feature], shows: str, unseen: tuple[str, ...]
 ) -> None:

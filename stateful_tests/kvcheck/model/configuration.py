@@ -1,5 +1,6 @@
 """What is being checked: a configuration is searched, and each sequence has a setup."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,6 +36,14 @@ class DrawnSetting(NamedTuple):
     out_of: int = 2
     sequences: int = 1  # That set it, out of so many.
     feature: Feature | None = None  # Without which it means nothing.
+
+
+def literal(text: str) -> object:
+    """A setting's value, from the text that a trace has for it."""
+    for kind in (int, float) if text[-1:].isdecimal() else ():
+        with suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False, "none": None}.get(text, text)
 
 
 class Selection(NamedTuple):

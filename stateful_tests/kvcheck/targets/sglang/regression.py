@@ -1,8 +1,8 @@
 """How an exported test starts SGLang's scheduler or its cache."""
 
 from kvcheck.errors import CheckError
-from kvcheck.lockstep.regression import TestPart, arguments, literal, template
-from kvcheck.model.configuration import Setup
+from kvcheck.lockstep.regression import TestPart, arguments, template
+from kvcheck.model.configuration import Setup, literal
 from kvcheck.targets.sglang.cache import catalog
 from kvcheck.targets.sglang.scheduler import settings
 from kvoracle import Variant

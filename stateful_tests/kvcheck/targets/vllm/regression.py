@@ -1,8 +1,8 @@
 """How an exported test starts vLLM's engine core."""
 
 from kvcheck.errors import CheckError
-from kvcheck.lockstep.regression import TestPart, arguments, literal, template
-from kvcheck.model.configuration import Setup
+from kvcheck.lockstep.regression import TestPart, arguments, template
+from kvcheck.model.configuration import Setup, literal
 from kvcheck.targets.vllm import model, settings
 
 

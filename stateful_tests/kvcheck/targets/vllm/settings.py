@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvcheck.errors import CheckError
-from kvcheck.model.configuration import DrawnSetting
+from kvcheck.model.configuration import DrawnSetting, literal
 from kvcheck.targets.vllm import model
 from kvcheck.targets.vllm.modules import Modules, field_names
 from kvoracle import Feature, Geometry
@@ -120,8 +120,4 @@ def block_count(geometry: Geometry, options: Mapping[str, str]) -> int:
 
 
 def parsed(options: Mapping[str, str]) -> dict[str, Any]:
-    words = {"true": True, "false": False, "none": None}
-    return {
-        name: int(text) if text.isdecimal() else words.get(text, text)
-        for name, text in options.items()
-    }
+    return {name: literal(text) for name, text in options.items()}
