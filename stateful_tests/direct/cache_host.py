@@ -7,6 +7,7 @@ python stateful_tests/direct/cache_host.py sglang==1.0.1
 from objects import server
 
 from kvcheck import SyncWatch
+from kvcheck.sync.emulated.streams import complete
 from kvcheck.targets.sglang.cache.requests import Request
 from kvoracle import Geometry, Variant
 
@@ -36,7 +37,7 @@ def prefilled(tree, *prompts):
 def finish_backups(tree):
     tree.check_hicache_events()  # Later releases submit them here.
     for ack in tree.cache_controller.ack_write_queue:
-        ack.finish_event.complete()
+        complete(ack.finish_event.behind)
     tree.check_hicache_events()
 
 

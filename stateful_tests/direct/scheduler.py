@@ -24,7 +24,7 @@ def serve(engine, steps):
         reached.update({row.request: row.stop for row in rows})
         return [[5]] * len(rows)
 
-    outside = SimpleNamespace(forward=forward, receive=outputs.append)
+    outside = SimpleNamespace(forward=forward, receive=outputs.append, reread=lambda *_: None)
     lengths = {
         step.request: len(spell(step.prompt)) for step in steps if isinstance(step, c.Submit)
     }

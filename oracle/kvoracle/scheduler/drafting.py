@@ -35,6 +35,8 @@ def run_draft_layers(
         for slots, request, start in zip(written, requests, starts, strict=True):
             write(state, group, slots, request.text.tags(start + 1, request.computed + 1))
         for each, request in zip(passes, requests, strict=True):
+            if request.has_other_tokens:  # Its last slot before them was for another next token.
+                continue
             slots, due = each.tables[index], request.text.tags(1, request.computed + 1)
             judge_reads(state, group, request, 0, slots[: request.computed], due)
 

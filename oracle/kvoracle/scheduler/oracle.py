@@ -95,7 +95,9 @@ class SchedulerOracle(SchedulerState):
         for row, request in zip(rows, requests, strict=True):
             self._advance(request, row)
             forward.judge_shape(self, row)
-            request.text = self._text_of(row)
+            text = self._text_of(row)
+            request.has_other_tokens |= text is not request.text
+            request.text = text
             accepted = forward.judge_tokens(row, request.text)
             if row.drafts:
                 self.iteration.drafts[row.request] = accepted, row.drafts

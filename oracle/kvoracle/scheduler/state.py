@@ -50,6 +50,7 @@ class Request:
     state_pages: list[tuple[Pool, int]] = field(default_factory=list)  # Of its latest state.
     load: Load | None = None  # Its latest.
     load_has_failed: bool = False
+    has_other_tokens: bool = False  # On its way out, it has been given some that are not its own.
 
     def __post_init__(self) -> None:
         self.text = Text(self.prompt, self.options.salt)

@@ -241,7 +241,7 @@ class Engine:
     allocator_options: ClassVar[Mapping[str, Sequence[str]]] = {}  # Each value is searched.
     cache_options: ClassVar[Mapping[str, Sequence[str]]] = {}
     scheduler_options: ClassVar[Mapping[str, Sequence[str]]] = {}
-    # Any of "overlap", "priority", "mamba", "speculation" and "transfer".
+    # Any of "overlap", "priority", "mamba", "speculation", "streaming", "host" and "transfer".
     scheduler_features: ClassVar[Sequence[str]] = ()
     # Half of the sequences leave each out, and the others draw one of its values.
     scheduler_settings: ClassVar[Mapping[str, Sequence[str]]] = {}

@@ -146,12 +146,13 @@ DIRECT = {
         "SWARadixCache: 4 of 6 freed slots had no peer",
         "UnifiedRadixCache: 4 of 6 freed slots had no peer",
     ],
-    ("bigram_tail", "1.0.1"): [
+    ("decode_tail", "1.0.1"): [
         f"{case}, in use and free 0, all free once True"
         for case in (
             "16 tokens, bigram=False: peers from 8, cached 16, reused 16",
             "16 tokens, bigram=True: peers from 8, cached 12, reused 8",
             "17 tokens, bigram=True: peers from 8, cached 16, reused 16",
+            "11 tokens, bigram=False: peers from 4, cached 8, reused 4",
         )
     ],
 }

@@ -60,6 +60,14 @@ def test_every_defect_is_in_the_manual():
     assert [name for name in KNOWN if f"`{name}`" not in manual] == []
 
 
+def test_the_stub_of_a_refused_prompt_may_begin_as_the_prompt_does(tmp_path):
+    header = "kvcheck-trace 1\nlayer scheduler\nvariant single\npage-size 2\npages 15\n"
+    features = "feature overlap\nfeature speculation\n"
+    (tmp_path / "t").write_text(f"{header}{features}submit a 0*23 new=2\n2-6. step")
+    done = kvcheck(tmp_path, "replay", "t", LATEST)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_any_draws_other_features_beside_the_named_one(tmp_path):
     search = "--layer", "scheduler", "--variant", "single", "--page-size", 2, "--steps", 500
     run = "run", LATEST, *search, "--seed", 1, "-o", "core=python", "--feature"
