@@ -54,6 +54,7 @@ class SchedulerOracle(SchedulerState):
         if isinstance(command, c.Asking):
             name = command.request
             self.open[name] = self.requests[name] = Request(name, self.prompt_of(command), command)
+            self.has_had_requests = True
             if isinstance(command, c.Turn):
                 self.sessions.setdefault(command.session, Session()).turn = self.open[name]
         elif isinstance(command, c.Close):
@@ -180,6 +181,7 @@ class SchedulerOracle(SchedulerState):
 
     def flushed(self) -> None:
         self.iteration.has_flushed = self.is_flushed = True
+        self.has_had_requests = bool(self.open)
         self.memory.wipe()
 
     def inspect(self, snapshot: Snapshot) -> None:

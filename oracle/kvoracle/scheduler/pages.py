@@ -86,16 +86,19 @@ def _judge_counts(pool: Pool, free: set[int], counts: Counts) -> None:
 
 
 def judge_rest(state: SchedulerState, snapshot: Snapshot, cache: Mapping[Pool, Cached]) -> None:
+    # A host tier may fetch a prefix from its storage for a request that then never runs.
+    may_have_fetched = bool(state.geometry.host_pages) and state.has_had_requests
+    is_empty = state.is_flushed and not may_have_fetched
     for pool, listed in snapshot.free.items():
         free, cached = _distinct(pool, listed), cache.get(pool, Cached())
         kept = Counter([*cached.evictable, *cached.locked])
-        lost = set(range(1, pool.pages + 1)) - free - (set() if state.is_flushed else set(kept))
+        lost = set(range(1, pool.pages + 1)) - free - (set() if is_empty else set(kept))
         for kind, pages, due, actual in (
             (properties.PageInvalid, _outside(pool, list(kept)), "not in use", "cached"),
             (properties.PageFreedWhileHeld, free & set(kept), "cached or free", "both"),
             (properties.PageOwnedTwice, _repeated(kept), "cached once", "cached twice"),
             (properties.LockLeaked, set(cached.locked), "evictable", "locked, with no request"),
-            (properties.PageLeaked, lost, "free" if state.is_flushed else "free or cached", "lost"),
+            (properties.PageLeaked, lost, "free" if is_empty else "free or cached", "lost"),
         ):
             if pages:
                 raise kind(_rows(pool, pages, due, actual))

@@ -123,6 +123,7 @@ class SchedulerState:
         # With transfer: for each of the latest forward steps, the request that used each page.
         self.users_by_step = deque[dict[Pool, dict[int, str]]](maxlen=MOST_IN_FLIGHT)
         self.is_flushed = False  # Nothing has run since a flush.
+        self.has_had_requests = False  # Since a flush.
         self.empty_iterations = 0  # In a row: no request open, run or ended, and no pause.
         self.quiet_iterations = 0  # In a row: the same, with no step in flight.
         self.idle_iterations = 0  # In a row: a request open, no pause, and nothing done.
