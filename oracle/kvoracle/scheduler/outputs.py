@@ -31,7 +31,7 @@ def judge_output(state: SchedulerState, request: Request, output: Output) -> Ite
         raise properties.OutputWrong([(subject, "no failure, as no load of its failed", ending)])
     if ending is Ending.NO_ROOM:
         present = {*state.open, *dict(state.iteration.ended)}
-        kept = [len(each.history) for each in state.sessions.values() if each.is_open]
+        kept = state.session_lengths
         if not state.tight_pool(*map(state.requests.__getitem__, present), kept=kept):
             yield properties.RefusalNeedless([(subject, "served", ending)])
     if ending in (Ending.ABORTED, Ending.NO_ROOM, Ending.SHED, Ending.FAILED):

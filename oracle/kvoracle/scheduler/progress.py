@@ -60,7 +60,9 @@ def _fit(state: SchedulerState, request: Request) -> str:
         is_near = request.longest > context - _LAST_PAGES * state.geometry.page_size
         return "near the end of the context" if is_near else "well within the context"
     if state.has_open_sessions:
-        return "with sessions open"
+        pool = state.tight_pool(request, kept=state.session_lengths)
+        room = f"the {pool.label} pool tight beside them" if pool else "room in every pool"
+        return f"with sessions open and {room}"
     pool = state.tight_pool(request)
     return f"with the {pool.label} pool tight for it" if pool else "with room in every pool"
 

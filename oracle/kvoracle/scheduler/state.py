@@ -148,6 +148,10 @@ class SchedulerState:
         common = math.lcm(*sizes)
         return pages * common // sum(common // size for size in sizes)
 
+    @property
+    def session_lengths(self) -> list[int]:
+        return [len(each.history) for each in self.sessions.values() if each.is_open]
+
     def tight_pool(self, *requests: Request, kept: Sequence[int] = ()) -> Pool | None:
         """The smallest pool, if it could not hold those requests whole, with room to spare.
 

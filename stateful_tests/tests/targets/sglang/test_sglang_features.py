@@ -21,6 +21,7 @@ KNOWN = {
     "preallocation-never-fits": ("a never ends", NONE),
     "preempted-turn-keeps-its-row": ("SGLang raises RuntimeError('alloc_req_slots", BOTH),
     "prefetch-meets-a-session": ("SGLang raises for a _VirtualNode", BOTH),
+    "restore-overwrites-the-sent-state": ("c starts at 33 from the state after 32", LAST),
     "retracted-state-one-ahead": ("b starts at 29 from the state after 30", BOTH),
     "retracted-turn-loses-its-backup": ("SGLang raises AssertionError()", NONE),
     "second-turn-on-a-decode-server": ('SGLang raises AssertionError("session_id=', LAST),
@@ -58,6 +59,17 @@ def test_they_are_confirmed_with_no_oracle():
 def test_every_defect_is_in_the_manual():
     manual = (ROOT / "docs/findings.md").read_text()
     assert [name for name in KNOWN if f"`{name}`" not in manual] == []
+
+
+def test_sessions_that_hold_the_rows_are_told_from_those_that_hold_the_pool(tmp_path):
+    causes = {
+        "sessions-hold-every-row": "room in every pool",
+        "sessions-pin-the-pool": "the full pool tight beside them",
+    }
+    for name, cause in causes.items():
+        trace = TRACES[0].with_stem(name)
+        [finding] = kvcheck(tmp_path, "replay", trace, LATEST).report["findings"]
+        assert finding["places"] == [f"waiting, with sessions open and {cause}"]
 
 
 def test_the_stub_of_a_refused_prompt_may_begin_as_the_prompt_does(tmp_path):
