@@ -30,7 +30,9 @@ def test_a_seed_repeats_and_the_report_owns_up_to_sampling(tmp_path):
     assert "The sync watch was on for" in first.stdout
 
 
-@pytest.mark.parametrize(("layer", "steps"), [("allocator", 5000), ("cache", 30_000)])
+@pytest.mark.parametrize(
+    ("layer", "steps"), [("allocator", 5000), pytest.param("cache", 30_000, marks=pytest.mark.slow)]
+)
 def test_every_situation_is_reached(layer, steps, tmp_path):
     done = kvcheck(tmp_path, "soak", "--layer", layer, "--steps", steps, "--seed", 1)
     assert done.returncode == 0, done.stdout + done.stderr

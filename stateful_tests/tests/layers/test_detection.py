@@ -79,6 +79,7 @@ def test_a_fault_is_found_shrunk_saved_and_replays(faulty, tmp_path, fault, page
         ("Filters", "zero_syncs", "free_segments(call='free_segment ", 2),
     ],
 )
+@pytest.mark.slow
 def test_hypothesis_alone_shrinks_to_calls_that_break_an_invariant(
     faulty, fault, invariant, last_call, length
 ):
@@ -93,6 +94,7 @@ def test_hypothesis_alone_shrinks_to_calls_that_break_an_invariant(
     assert len(calls) <= length
 
 
+@pytest.mark.slow
 def test_hypothesis_keeps_two_faults_apart(faulty, tmp_path):
     phases = [hypothesis.Phase.generate, hypothesis.Phase.shrink]
     settings = {**FIND_ONE, "phases": phases, "derandomize": False}

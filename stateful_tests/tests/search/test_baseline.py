@@ -94,7 +94,12 @@ def test_another_fault_on_a_passing_trace_fails_without_a_search(check):
 
 
 @pytest.mark.parametrize(
-    "crash", ["assert False", "__import__('ctypes').string_at(0)", "__import__('time').sleep(60)"]
+    "crash",
+    [
+        "assert False",
+        "__import__('ctypes').string_at(0)",
+        pytest.param("__import__('time').sleep(60)", marks=pytest.mark.slow),
+    ],
 )
 def test_an_accepted_crash_that_spreads_fails(check, crash):
     def engine(condition):
