@@ -1,5 +1,6 @@
 """What each command does once its arguments are read. Each returns the exit status."""
 
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -46,12 +47,11 @@ def search(settings: Settings, command: str) -> int:
     check_nothing_lost(plan)
     plan = with_change(plan, settings)
     traces = TraceFolder(out)
-    with progress_display(plan.budget) as show:
-        if (count := settings.jobs or 1) > 1:
-            report = search_in_parallel(plan, count, traces, show)
-        else:
-            report = plan.carry_out(traces, show)
-    excuse_old_findings(plan, report, traces)
+    # A budget that the user has given is spent in full.
+    ends_when_red = plan.base is not None and math.isfinite(plan.budget.work) and updated is None
+    report = _judged(replace(plan, ends_when_red=ends_when_red), settings, traces)
+    if report.has_ended_early and not (report.failed or report.interrupted or report.error):
+        report = _judged(plan, settings, traces)  # What had ended it has proved to be old.
     if plan.corpus is not None:
         write_corpus(plan.corpus, report.statistics.corpus)
     merge_by_cause(report)
@@ -67,6 +67,16 @@ def search(settings: Settings, command: str) -> int:
         lines_lacking = "some changed lines did not run, and --fail-on-unexecuted is set"
         raise CheckError(report.error or text.format_unexercised(report) or lines_lacking)
     return report.exit_status
+
+
+def _judged(plan: Plan, settings: Settings, traces: TraceFolder) -> Report:
+    with progress_display(plan.budget) as show:
+        if (count := settings.jobs or 1) > 1:
+            report = search_in_parallel(plan, count, traces, show)
+        else:
+            report = plan.carry_out(traces, show)
+    excuse_old_findings(plan, report, traces)
+    return report
 
 
 def _update_baseline(path: Path, plan: Plan, report: Report) -> None:

@@ -160,7 +160,9 @@ def format_summary(report: Report, in_full: bool = True) -> str:
             if watched
             else "The sync watch was off, as every step ran on the host"
         )
-    if unreached := [c for c, steps in done.steps_by_configuration.items() if not steps]:
+    if report.has_ended_early:
+        lines.append("The search ended once it was red. With --steps or --seconds it goes on.")
+    elif unreached := [c for c, steps in done.steps_by_configuration.items() if not steps]:
         total = len(done.steps_by_configuration)
         lines.append(f"Not reached within the budget: {len(unreached)} of {total} configurations")
     if verbs := _listed(sorted({exclusion.verb for _, exclusion in done.left_out})):

@@ -23,6 +23,7 @@ from kvcheck.search.change import recorder
 from kvcheck.search.change.files import Change
 from kvcheck.search.change.reach import may_run
 from kvcheck.search.collector import Collector
+from kvcheck.search.early_end import EarlyEnd
 from kvcheck.search.loop import SearchLoop
 from kvcheck.search.recheck import Recheck
 from kvcheck.search.report import Report, TargetInfo
@@ -56,6 +57,7 @@ class Plan:
     needs_every_line: bool = False  # Of the change, to have run.
     corpus: Path | None = None  # Where an aimed search keeps its sequences.
     retries: bool = False  # Go on trying the commands that have failed.
+    ends_when_red: bool = False
     replay_first: tuple[Trace, ...] = ()
 
     def carry_out(
@@ -70,6 +72,8 @@ class Plan:
         """
         report = Report(self.target.name, self.target.device, [self.seed], self.waste_fails)
         report.change, report.needs_every_line = self.target.change, self.needs_every_line
+        if self.ends_when_red:
+            should_stop = EarlyEnd().is_due
         worker = Worker(self.target)
         base = BaseProcess(self.target, self.base) if self.base else None
         collector = Collector(worker, report, out, base)

@@ -38,6 +38,7 @@ class Report:
     change: Change | None = None
     is_untouched: bool = False  # The change is in nothing that is loaded, so there was no search.
     needs_every_line: bool = False
+    has_ended_early: bool = False  # Before its budget, because it was red.
 
     @property
     def seed(self) -> int | None:
@@ -104,6 +105,7 @@ class Report:
         self.baseline.fired |= other.baseline.fired
         self.seeds += other.seeds
         self.interrupted |= other.interrupted
+        self.has_ended_early |= other.has_ended_early
         self.error = self.error or other.error
 
 

@@ -1,5 +1,6 @@
 """A pull request, from its git base to the debugger."""
 
+import json
 import os
 import shlex
 import shutil
@@ -8,6 +9,8 @@ import subprocess
 import pytest
 
 from command_line import COMMAND, ENVIRONMENT, ROOT, kvcheck
+from kvcheck.drivers import budget
+from kvcheck.search.early_end import EarlyEnd
 from kvcheck.targets.loading.source import locate
 from kvcheck.targets.vllm import PROJECT
 
@@ -55,6 +58,36 @@ def run(clone, *more):
 
 def contents(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def run_without_a_budget(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(budget, "STEPS_PER_WEIGHT", 50)
+
+    def run():
+        command("run clone --base origin/main --json report.json", *SEARCH[:6], "--seed", 1)
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+def test_a_red_search_ends_early_and_one_that_proves_green_does_not(
+    clone, run_without_a_budget, monkeypatch
+):
+    edit(clone / POOL, TAKE, TAKE.replace("(num_blocks)", "(num_blocks + 0)"))
+    green = run_without_a_budget()
+    edit(clone / POOL, "(num_blocks + 0)", "(num_blocks); 1 / 0")
+    red = run_without_a_budget()
+    assert (green["findings"], len(red["findings"])) == ([], 1)
+    assert red["steps"] < green["steps"] / 2
+
+    def at_once(self, report):
+        report.has_ended_early = True
+        return True
+
+    edit(clone / POOL, "(num_blocks); 1 / 0", "(num_blocks + 0)")
+    monkeypatch.setattr(EarlyEnd, "is_due", at_once)
+    assert run_without_a_budget()["steps"] == green["steps"]
 
 
 def test_a_bug_is_red_at_its_line_and_the_checkout_is_only_read(clone):
