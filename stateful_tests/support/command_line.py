@@ -34,7 +34,7 @@ def kvcheck_here(monkeypatch, capfd, *arguments):
     return stopped.value.code, "".join(capfd.readouterr())
 
 
-def kvcheck(folder, *arguments, cold=False):
+def kvcheck(folder, *arguments, cold=False, module="kvcheck"):
     """The finished process, with the JSON that it wrote as `.report`.
 
     `cold` starts a new interpreter, which is slower and has a hash seed of its own.
@@ -46,7 +46,7 @@ def kvcheck(folder, *arguments, cold=False):
     if cold:
         done = subprocess.run([*COMMAND, *words], capture_output=True, text=True, **where)
     else:
-        done = run_module(["kvcheck", *words], **where)
+        done = run_module([module, *words], **where)
     done.report = json.loads(json_path.read_text()) if json_path.exists() else None
     return done
 

@@ -44,8 +44,8 @@ def search(settings: Settings, command: str) -> int:
     plan, out = plan_of(settings, drivers[command]), settings.out or DEFAULT_OUT
     updated = settings.baseline if settings.update_baseline else None
     _check_outputs(settings, out / "any.trace", updated)
+    plan = with_change(plan, settings)  # Before anything loads the target: its imports count too.
     check_nothing_lost(plan)
-    plan = with_change(plan, settings)
     traces = TraceFolder(out)
     # A budget that the user has given is spent in full.
     ends_when_red = plan.base is not None and math.isfinite(plan.budget.work) and updated is None

@@ -14,6 +14,7 @@ from kvcheck.search.aim.corpus import write_corpus
 from kvcheck.search.base.fitness import check_nothing_lost
 from kvcheck.search.base.verdict import excuse_old_findings
 from kvcheck.search.change.causes import merge_by_cause
+from kvcheck.search.plan import Plan
 from kvcheck.search.remembered import RememberedFailures
 from kvcheck.search.trace_folder import trace_file
 from kvcheck.search.worker import Worker
@@ -27,7 +28,7 @@ _LEAST_STEPS = 200  # Enough to allocate and to release, in any part.
 
 
 def list_parts(suite: Suite) -> list[Part]:
-    plan = plan_of(_settings(suite), Run())
+    plan = _plan(_settings(suite))
     check_nothing_lost(plan)
     with Worker(plan.target) as worker:
         configurations = worker.run(LoadedTarget.configurations, plan.selection)
@@ -41,7 +42,7 @@ def list_parts(suite: Suite) -> list[Part]:
 def search_part(suite: Suite, part: Part, test_name: str) -> tuple[str, bool, dict[str, Any]]:
     """What to print, whether it failed, and plain data for the controller."""
     settings, remembered = _settings(suite), RememberedFailures(Path(), test_name)
-    plan = with_change(plan_of(settings, Run()), settings)
+    plan = _plan(settings)
     selection = plan.selection._replace(
         layer=part.layer, variant=Variant(part.variant), page_sizes=(part.page_size,)
     )
@@ -73,6 +74,11 @@ def search_part(suite: Suite, part: Part, test_name: str) -> tuple[str, bool, di
         "fired": [text.printable(text.stale_line(entry)) for entry in report.baseline.fired],
     }
     return text.printable("\n".join(lines)), report.exit_status != 0, outcome
+
+
+def _plan(settings: Settings) -> Plan:
+    """With the change from the first, since the lines that run on import run only once."""
+    return with_change(plan_of(settings, Run()), settings)
 
 
 def _settings(suite: Suite) -> Settings:

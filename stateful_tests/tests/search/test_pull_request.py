@@ -1,6 +1,5 @@
 """A pull request, from its git base to the debugger."""
 
-import json
 import os
 import shlex
 import shutil
@@ -9,10 +8,9 @@ import subprocess
 import pytest
 
 from command_line import COMMAND, ENVIRONMENT, ROOT, kvcheck
-from kvcheck.drivers import budget
-from kvcheck.search.early_end import EarlyEnd
 from kvcheck.targets.loading.source import locate
 from kvcheck.targets.vllm import PROJECT
+from warm_start import run_module
 
 pytestmark = pytest.mark.vllm
 
@@ -60,34 +58,35 @@ def contents(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
-@pytest.fixture
-def run_without_a_budget(command, monkeypatch, tmp_path):
-    monkeypatch.setattr(budget, "STEPS_PER_WEIGHT", 50)
+SMALL_DEFAULT_BUDGET = """
+from kvcheck import cli
+from kvcheck.drivers import budget
+from kvcheck.search.early_end import EarlyEnd
 
-    def run():
-        command("run clone --base origin/main --json report.json", *SEARCH[:6], "--seed", 1)
-        return json.loads((tmp_path / "report.json").read_text())
+if __name__ == "__main__":
+    budget.STEPS_PER_WEIGHT = 100
+    {patch}
+    cli.main()
+"""
 
-    return run
+
+def run_without_a_budget(clone, patch=""):
+    """In a new process, since one that has loaded the clone does not see later edits."""
+    (clone.parent / "patched.py").write_text(SMALL_DEFAULT_BUDGET.format(patch=patch))
+    words = "run", "clone", "--base", "origin/main", "--seed", 1, *SEARCH[:6]
+    return kvcheck(clone.parent, *words, module="patched").report
 
 
-def test_a_red_search_ends_early_and_one_that_proves_green_does_not(
-    clone, run_without_a_budget, monkeypatch
-):
+def test_a_red_search_ends_early_and_one_that_proves_green_does_not(clone):
     edit(clone / POOL, TAKE, TAKE.replace("(num_blocks)", "(num_blocks + 0)"))
-    green = run_without_a_budget()
+    green = run_without_a_budget(clone)
+    at_once = "EarlyEnd.is_due = lambda self, report: setattr(report, 'has_ended_early', 1) or 1"
+    assert run_without_a_budget(clone, at_once)["steps"] == green["steps"]
+
     edit(clone / POOL, "(num_blocks + 0)", "(num_blocks); 1 / 0")
-    red = run_without_a_budget()
+    red = run_without_a_budget(clone)
     assert (green["findings"], len(red["findings"])) == ([], 1)
-    assert red["steps"] < green["steps"] / 2
-
-    def at_once(self, report):
-        report.has_ended_early = True
-        return True
-
-    edit(clone / POOL, "(num_blocks); 1 / 0", "(num_blocks + 0)")
-    monkeypatch.setattr(EarlyEnd, "is_due", at_once)
-    assert run_without_a_budget()["steps"] == green["steps"]
+    assert red["steps"] < 1500 < green["steps"]  # It goes on for 1,000 after its first finding.
 
 
 def test_a_bug_is_red_at_its_line_and_the_checkout_is_only_read(clone):
@@ -125,6 +124,14 @@ def test_each_line_that_did_not_run_has_its_reason(clone):
         *((clone.parent / f).read_text() for f in ("page.html", "junit.xml")),
     ):
         assert "2 of 6 changed lines ran" in said
+
+
+def test_a_line_that_runs_on_import_counts_under_pytest(clone):
+    edit(clone / POOL, "\nlogger =", "\nLIMIT = 1\nlogger =")
+    suite = '"clone", base="origin/main", variant="single", page_size=4, steps=200, seed=1'
+    (clone.parent / "test_kv.py").write_text(f"import kvcheck\ntest_kv = kvcheck.suite({suite})")
+    words = ["pytest", "-p", "kvcheck.pytest_plugin", "test_kv.py"]
+    assert "1 of 1 changed lines ran" in run_module(words, clone.parent, ENVIRONMENT, 900).stdout
 
 
 def test_a_change_to_nothing_loaded_needs_no_search_whatever_the_base_has_gained_since(clone):
