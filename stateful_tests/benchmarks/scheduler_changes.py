@@ -14,11 +14,10 @@ import sys
 import tempfile
 from collections import ChainMap
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
-
-import msgspec
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
@@ -90,7 +89,7 @@ def change(folder, engine, name):
 def judge(folder, base, features, is_fault, seed, steps):
     """In a process of its own, as each can load only one release."""
     settings = Settings(target=str(folder), base=base, layer="scheduler", steps=steps, seed=seed)
-    settings = msgspec.structs.replace(settings, feature=FeatureList(features))
+    settings = replace(settings, feature=FeatureList(features))
     plan = plan_of(settings, Run())
 
     def should_stop(report):
