@@ -169,7 +169,7 @@ def test_a_change_that_makes_an_old_stall_far_commoner_is_red(checkout, tmp_path
 @pytest.mark.slow
 def test_a_baseline_accepts_the_stalls_and_no_new_fault(checkout, tmp_path):
     shape = *LAYER, "--variant", "single", "--page-size", 16, "-o", "core=python", "--steps", 2500
-    shape += "--feature", "overlap"
+    shape += "--feature", "none"  # The planted fault does not show under overlap.
     assert kvcheck(tmp_path, "run", ".", *shape).returncode == 1
     assert kvcheck(tmp_path, "run", ".", *shape, "--update-baseline").returncode == 0
     assert kvcheck(tmp_path, "run", ".", *shape).returncode == 0
