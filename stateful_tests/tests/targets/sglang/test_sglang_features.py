@@ -3,6 +3,7 @@
 import pytest
 
 from command_line import ROOT, kvcheck, output_of
+from kvcheck.layers.trace_format import read_trace
 
 pytestmark = pytest.mark.sglang
 
@@ -59,6 +60,13 @@ def test_they_are_confirmed_with_no_oracle():
 def test_every_defect_is_in_the_manual():
     manual = (ROOT / "docs/findings.md").read_text()
     assert [name for name in KNOWN if f"`{name}`" not in manual] == []
+
+
+def test_no_trace_of_a_defect_needs_the_rust_core():
+    """That core runs with few releases of torch, and a reader may have any."""
+    traces = (ROOT / "stateful_tests/traces").glob("sglang*/*.trace")
+    options = {option for trace in traces for option in read_trace(trace).trace.setup.options}
+    assert {value for name, value in options if name == "core"} == {"python"}
 
 
 def test_sessions_that_hold_the_rows_are_told_from_those_that_hold_the_pool(tmp_path):
