@@ -97,9 +97,8 @@ class Snapshot(NamedTuple):
     counts: Mapping[Pool, Counts] = {}
     has_work: bool = False  # Besides such steps, as when the worker has yet to hear of an end.
     is_copying: bool = False  # To or from a host tier or its storage. Requests may wait for that.
-    queued_states: Mapping[
-        str, tuple[Pool, int]
-    ] = {}  # A page of each queued request that has one.
+    # A state page of each queued request that has one, unless it may be waiting for a prefetch.
+    queued_states: Mapping[str, tuple[Pool, int]] = {}
 
 
 class Cached(NamedTuple):

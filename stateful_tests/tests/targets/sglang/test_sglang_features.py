@@ -88,6 +88,12 @@ def test_the_stub_of_a_refused_prompt_may_begin_as_the_prompt_does(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_a_request_may_keep_its_state_slot_while_it_waits_for_a_prefetch(tmp_path):
+    trace = ROOT / "stateful_tests/traces/state-kept-during-a-prefetch.trace"
+    done = kvcheck(tmp_path, "replay", trace, LATEST)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_any_draws_other_features_beside_the_named_one(tmp_path):
     search = "--layer", "scheduler", "--variant", "single", "--page-size", 2, "--steps", 500
     run = "run", LATEST, *search, "--seed", 1, "-o", "core=python", "--feature"

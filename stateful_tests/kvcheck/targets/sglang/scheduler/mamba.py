@@ -32,6 +32,10 @@ class StateSlots:
         return list(self._allocator.free_slots.tolist())
 
     def of_queued(self) -> dict[str, tuple[Pool, int]]:
+        # With a storage, a request that has matched may be waiting for a prefetch, unrefused.
+        # It keeps its slot meanwhile. A slot that then leaks shows when the engine is at rest.
+        if self._scheduler.enable_hicache_storage:
+            return {}
         slots = {req.rid: _listed(req.kv.mamba_pool_idx) for req in self._scheduler.waiting_queue}
         return {name_of(rid): (self.pool, own[0]) for rid, own in slots.items() if own}
 
