@@ -14,8 +14,10 @@ BOTH, LAST, NONE = ("0.5.20", "0.5.23"), ("0.5.23",), ()
 KNOWN = {
     "aborted-turn-stays": ("b is given tokens that its client never sent", BOTH),
     "aborted-turn-with-a-state": ("SGLang raises for a _VirtualNode", NONE),
+    "adopts-pages-still-loading": ("a reads other KV at 0", BOTH),
     "answer-counted-twice": ("a never ends", BOTH),
     "backups-hold-every-state": ("SGLang raises StateSlotsExhausted", LAST),
+    "checkpoint-overwritten-in-place": ("b starts at 8 from the state after 12", BOTH),
     "close-frees-a-running-turn": ("a is given tokens that its client never sent", NONE),
     "dfs-weight-meets-a-session": ("SGLang raises for a _VirtualNode", BOTH),
     "loaded-turn-frees-its-row": ("SGLang raises RuntimeError('expand(", NONE),
