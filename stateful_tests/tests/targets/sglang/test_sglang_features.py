@@ -90,9 +90,40 @@ def test_the_stub_of_a_refused_prompt_may_begin_as_the_prompt_does(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+WAITS_FOR_A_PREFETCH = """\
+kvcheck-trace 1
+# b evicts part of c's prefix, so c asks the storage again, with a state slot from its match.
+layer scheduler
+variant single
+page-size 16
+pages 23
+host-pages 1
+feature mamba
+feature speculation
+option cache=unified
+option kernels=stand-in
+option core=python
+setting speculative_num_steps=4
+setting hicache_storage=true
+setting hicache_storage_prefetch_policy=best_effort
+setting mamba_chunk_size=2
+
+submit a 1*333 new=7
+step
+submit b 1*33
+step
+step
+step
+follow c a
+step
+step
+10-20. step
+"""
+
+
 def test_a_request_may_keep_its_state_slot_while_it_waits_for_a_prefetch(tmp_path):
-    trace = ROOT / "stateful_tests/traces/state-kept-during-a-prefetch.trace"
-    done = kvcheck(tmp_path, "replay", trace, LATEST)
+    (tmp_path / "t").write_text(WAITS_FOR_A_PREFETCH)
+    done = kvcheck(tmp_path, "replay", "t", LATEST)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
