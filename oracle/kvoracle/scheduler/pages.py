@@ -4,7 +4,8 @@
 - No page is free that a running request will read, or that its row in a step in flight reads. A
   request that has ended or been retracted may give up such a page: later steps run behind that one.
 - Nor is a page free that holds a running request's recurrent state, or that a load may write.
-- A request that has never run, and that admission passes over, keeps no state page.
+- A request that has never run, and that admission passes over, keeps no state page, unless it may
+  be waiting for a prefetch.
 - Where pages are counted by reference, each count is the number of holders, and the free pages are
   exactly those with none.
 - At rest, every page is either free or cached, and none is locked. After a flush all are free.
